@@ -1,0 +1,1 @@
+"""Implementations of `Backend`. Only their kernels exist more than once."""

@@ -1,0 +1,97 @@
+"""Runs a program on several threads, inside one compiled call each.
+
+All tasks of a step are numbered in program order. A thread takes the next number, waits until
+every task of the earlier instructions is done, and runs it. No thread is ever waited for unless
+it holds a task, so one that starts late or shares its core costs little.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backends.cpu.attention import attend
+from engine.backends.cpu.products import band_count, project
+from engine.backends.cpu.program import Model, Opcode, Step
+from engine.backends.cpu.rowwise import embed, gather, normalize
+from engine.backends.cpu.sampling import sample
+from engine.backends.cpu.simd import Pointer, Record, increment, observe, pause, pointer, yield_core
+from engine.backends.cpu.target import PANEL, entry_point, kernel
+from engine.batch import Ints
+
+_TAKEN, _DONE, COUNTERS = 8, 24, 40  # the two counters, each on a cache line of its own
+_ROWS_PER_TASK = 8  # of the rowwise kernels
+_SPINS = 2000  # before a waiting thread offers its core to others
+
+
+@entry_point
+def run(program: NDArray[np.void], model: Model, step: Step, counters: Ints, scratch: int) -> None:
+    """Returns when the step is complete. `counters` starts as zeros, shared by all threads."""
+    shared = pointer(counters.ctypes.data, np.int64)
+    index, first, end = -1, 0, 0  # the instruction, and the numbers of its tasks
+    following = increment(shared + _TAKEN)
+    while True:
+        task = following
+        while task >= end:
+            index, first = index + 1, end
+            if index == len(program):
+                _wait(shared + _DONE, end)
+                return
+            end += _task_count(program[index], model, step)
+        op = program[index]
+        following = increment(shared + _TAKEN)
+        upcoming = _weights_of(program, model, step, index, following - first)
+        _wait(shared + _DONE, first)
+        _run_task(op, model, step, task - first, upcoming, scratch)
+        increment(shared + _DONE)
+
+
+@kernel
+def _weights_of(program: NDArray[np.void], model: Model, step: Step, index: int, task: int) -> int:
+    """The address of the weights of a task, counted from the start of instruction `index`."""
+    for op in program[index:]:
+        count = _task_count(op, model, step)
+        if task < count and op.panels:
+            return int(op.weights + task % op.panels * op.source_width * PANEL * 2)
+        task = max(task - count, 0)
+    return int(program[0].weights)
+
+
+@kernel
+def _task_count(op: Record, model: Model, step: Step) -> int:
+    scope = step.scopes[op.scope]
+    if op.panels:
+        return int(op.panels * band_count(len(scope.rows)))
+    if op.opcode == Opcode.ATTEND:
+        return model.kv_heads * (len(scope.runs) - 1)
+    if op.opcode == Opcode.SAMPLE:
+        return len(scope.rows)
+    return -(-len(scope.rows) // _ROWS_PER_TASK)
+
+
+@kernel
+def _run_task(op: Record, model: Model, step: Step, task: int, upcoming: int, scratch: int) -> None:
+    if op.panels:
+        project(op, model, step, task, upcoming, scratch)
+    elif op.opcode == Opcode.ATTEND:
+        attend(op, model, step, task, scratch)
+    elif op.opcode == Opcode.SAMPLE:
+        sample(op, model, step, task, scratch)
+    else:
+        rows = len(step.scopes[op.scope].rows)
+        for index in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
+            if op.opcode == Opcode.EMBED:
+                embed(op, step, index)
+            elif op.opcode == Opcode.NORMALIZE:
+                normalize(op, model, index)
+            else:
+                gather(op, step, index)
+
+
+@kernel
+def _wait(counter: Pointer, target: int) -> None:
+    spins = 0
+    while observe(counter) < target:
+        spins += 1
+        if spins < _SPINS:
+            pause()
+        else:
+            yield_core()

@@ -1,0 +1,44 @@
+"""Kernels that work on one token's row at a time."""
+
+import math
+
+import numpy as np
+
+from engine.backends.cpu.program import COMPUTED, Model, Step
+from engine.backends.cpu.simd import Record, fma, lane_sum, load, pointer, splat, store
+from engine.backends.cpu.target import LANES, OPERAND, PANEL, kernel
+
+
+@kernel
+def embed(op: Record, step: Step, index: int) -> None:
+    """Reads the token's column out of the packed head, so that tied weights exist once."""
+    scope, width = step.scopes[COMPUTED], op.target_width
+    panel, column = divmod(np.int64(step.table.tokens[scope.rows[index], scope.positions[index]]), PANEL)
+    pairs = pointer(op.weights, np.uint32) + (panel * (width // 2) * PANEL + column)
+    bits = pointer(op.target, np.uint32) + index * width
+    for pair in range(width // 2):
+        bits[2 * pair] = pairs[pair * PANEL] << 16
+        bits[2 * pair + 1] = pairs[pair * PANEL] & 0xFFFF0000
+
+
+@kernel
+def normalize(op: Record, model: Model, index: int) -> None:
+    width = op.source_width
+    source = pointer(op.source, np.float32) + index * width
+    target = pointer(op.target, OPERAND) + index * width
+    weights = pointer(op.weights, np.float32)
+    squares = splat(0)
+    for i in range(0, width, LANES):
+        squares = fma(load(source + i), load(source + i), squares)
+    scale = 1 / math.sqrt(lane_sum(squares) / model.hidden_size + model.norm_epsilon)
+    for i in range(0, width, LANES):
+        store(target + i, load(source + i) * scale * load(weights + i))
+
+
+@kernel
+def gather(op: Record, step: Step, index: int) -> None:
+    width = op.source_width
+    source = pointer(op.source, np.uint8) + step.sampled_indices[index] * width
+    target = pointer(op.target, np.uint8) + index * width
+    for i in range(width):
+        target[i] = source[i]

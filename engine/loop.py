@@ -1,0 +1,49 @@
+"""The engine's life once it is ready: receive, schedule, run, commit, report."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from engine.batch import Backend, Samples
+from engine.channel import Channel
+from engine.messages import Abort, Request, StepReport
+from engine.scheduling.scheduler import Scheduler, Step
+
+
+class Engine:
+    """A scheduler that keeps a back end busy."""
+
+    def __init__(self, scheduler: Scheduler, backend: Backend) -> None:
+        self.scheduler = scheduler
+        self._backend = backend
+        self._in_flight: deque[tuple[Step, Callable[[], Samples], float]] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and not self._in_flight
+
+    def step(self) -> StepReport:
+        """Submits as many steps as the back end takes, then commits the oldest."""
+        while len(self._in_flight) < self._backend.steps_in_flight:
+            began_at = time.monotonic()
+            step = self.scheduler.schedule()
+            if step is None:
+                break
+            self._in_flight.append((step, self._backend.submit(step.batch), began_at))
+        if not self._in_flight:
+            return StepReport(load=self.scheduler.load)
+        step, wait, began_at = self._in_flight.popleft()
+        report = self.scheduler.commit(step, wait())
+        report.began_at = began_at
+        return report
+
+    def serve(self, channel: Channel) -> None:
+        """Runs until the channel closes."""
+        while True:
+            for message in channel.receive(wait=self.idle):
+                match message:
+                    case Request():
+                        self.scheduler.add(message)
+                    case Abort():
+                        self.scheduler.abort(message.id)
+            channel.send(self.step())

@@ -1,0 +1,102 @@
+"""Everything that crosses between the server and the engine."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.config import EngineConfig
+
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to pick each token. The defaults change nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    noise_key: int = 0  # 63 bits, from the seed and the choice's index
+    top_logprobs: int | None = None  # None: not even the chosen token's
+
+
+class Request(Struct, frozen=True, kw_only=True, tag=True):
+    """One sequence to generate. With `max_tokens` it must fit `Ready.max_model_len`."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Drops a request, if it is still there."""
+
+    id: int
+
+
+class Progress(Struct, frozen=True, tag=True):
+    """A stage of start-up has begun."""
+
+    stage: str
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The engine cannot start."""
+
+    reason: str
+
+
+class Ready(Struct, frozen=True, kw_only=True, tag=True):
+    """The engine serves, with these resources."""
+
+    device: str
+    kernels: str
+    threads: int
+    block_size: int
+    blocks: int
+    cache_bytes: int
+    max_model_len: int
+    notes: list[str] = []
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Log-probabilities at one position, before penalties and filters."""
+
+    chosen: float
+    top_tokens: list[int]
+    top_values: list[float]
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """How busy the engine is."""
+
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    cached_blocks: int = 0  # held for the prefix cache alone, and free to be evicted
+    preemptions: int = 0  # since start
+
+
+class StepReport(Struct, kw_only=True, tag=True):
+    """What one step did. `ids` and `tokens` are parallel; the dictionaries are keyed by id."""
+
+    ids: list[int] = []
+    tokens: list[int] = []
+    logprobs: dict[int, Logprobs] = {}
+    started: dict[int, int] = {}  # prompt tokens found in the cache
+    finished: dict[int, FinishReason] = {}
+    load: Load = Load()
+    began_at: float = 0.0  # time.monotonic(), which processes on one host share
+
+
+ToEngine = EngineConfig | Request | Abort
+FromEngine = Progress | Failed | Ready | StepReport

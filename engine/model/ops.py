@@ -1,0 +1,54 @@
+"""What a back end provides to the decoder. The operations are cut where kernels want to fuse."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol, TypeVar
+
+import torch
+
+Activation = TypeVar("Activation")  # one row for each token of the batch
+Weight = TypeVar("Weight")  # a Projection, packed as the back end likes
+Weight_contra = TypeVar("Weight_contra", contravariant=True)
+
+
+class Role(Enum):
+    VOCABULARY = auto()  # the embedding, the output head, or both
+    QKV = auto()  # outputs: all query heads, then the key heads, then the value heads
+    ATTENTION_OUT = auto()
+    GATE_UP = auto()  # outputs: the gate, then up
+    DOWN = auto()
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer, with the RMSNorm before it if there is one."""
+
+    role: Role
+    matrix: torch.Tensor  # (outputs, inputs)
+    norm: torch.Tensor | None = None  # (inputs,)
+    bias: torch.Tensor | None = None  # (outputs,)
+
+
+class Ops(Protocol[Activation, Weight_contra]):
+    def embed(self, embedding: Weight_contra) -> Activation:
+        """The batch's hidden states."""
+
+    def project_qkv(self, hidden: Activation, qkv: Weight_contra, layer: int) -> Activation:
+        """Norm, product, bias and RoPE. Caches the keys and values, and returns the queries."""
+
+    def attend(self, queries: Activation, layer: int) -> Activation:
+        """Causal attention over each query's own sequence in the cache."""
+
+    def project_gated(self, hidden: Activation, gate_up: Weight_contra) -> Activation:
+        """Norm, then silu(gate) * up."""
+
+    def add_projection(
+        self, hidden: Activation, source: Activation, weight: Weight_contra
+    ) -> Activation:
+        """`hidden + source @ weight`, which may overwrite `hidden`."""
+
+    def keep_sampled(self, activation: Activation) -> Activation:
+        """Only the rows after which a token is sampled."""
+
+    def project_logits(self, hidden: Activation, head: Weight_contra) -> Activation:
+        """Norm, then the output head."""
