@@ -1,0 +1,1 @@
+"""The HTTP dialects. Each only translates to and from the one pipeline."""

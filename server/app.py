@@ -1,0 +1,50 @@
+"""The routes."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from server.api.chat import chat_routes
+from server.api.openai_errors import HANDLED_ERRORS, error_response
+from server.api.transport import BodiesAreJson
+from server.errors import ApiError
+from server.pipeline import Pipeline
+
+
+def create_app(pipeline: Pipeline) -> FastAPI:
+    # FastAPI's documentation pages load their scripts from elsewhere; /openapi.json stays.
+    app = FastAPI(title="wrenserve", version=version("wrenserve"), docs_url=None, redoc_url=None)
+    app.add_middleware(BodiesAreJson)
+    for kind in HANDLED_ERRORS:
+        app.add_exception_handler(kind, error_response)
+    app.include_router(chat_routes(pipeline))
+    started_at = int(time.time())
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [await retrieve_model(name) for name in pipeline.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        return {
+            "id": pipeline.resolve_name(name),
+            "object": "model",
+            "created": started_at,
+            "owned_by": "wrenserve",
+            "max_model_len": pipeline.max_model_len,
+        }
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if not pipeline.engine.alive:
+            raise ApiError("The engine has stopped.", status=503)
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(pipeline.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app

@@ -1,0 +1,13 @@
+"""What can go wrong with one request."""
+
+
+class ApiError(Exception):
+    """Each dialect renders it in its own shape."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status

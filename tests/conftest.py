@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.checkpoints import SMOL, write_checkpoint
+from tests.support.serving import running_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny-qwen"))
+
+
+@pytest.fixture(scope="session")
+def smol_server(tmp_path_factory):
+    """The real command, started among files that must not shadow its packages."""
+    folder = tmp_path_factory.mktemp("cwd")
+    for name in ("server.py", "engine.py"):
+        (folder / name).write_text("raise SystemExit('imported from the working directory')")
+    with running_server(SMOL, "--max-model-len", "2048", cwd=folder) as server:
+        yield server
