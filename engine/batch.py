@@ -26,7 +26,8 @@ _SAMPLING_FLOATS = (
 )
 _SAMPLING_INTS = ("top_k", "noise_key", "top_logprobs", "prompt_length", "bias_count")
 SAMPLING = np.dtype(
-    [(name, np.float32) for name in _SAMPLING_FLOATS] + [(name, np.int64) for name in _SAMPLING_INTS]
+    [(name, np.float32) for name in _SAMPLING_FLOATS]
+    + [(name, np.int64) for name in _SAMPLING_INTS]
 )
 
 
@@ -105,7 +106,7 @@ class Batch:
 
 def _ranges(ends: Ints, counts: Ints) -> Ints:
     """`range(end - count, end)` for each pair, joined."""
-    offsets = (ends - counts.cumsum()).repeat(counts)
+    offsets: Ints = (ends - counts.cumsum()).repeat(counts)
     return offsets + np.arange(len(offsets))
 
 

@@ -23,7 +23,7 @@ _DRAIN = 30  # seconds that running answers get after a signal
 def serve_http(
     listener: socket.socket, process: EngineProcess, model: Model, names: list[str], ready: Ready
 ) -> None:
-    disable_created_metrics()  # type: ignore[no-untyped-call]
+    disable_created_metrics()
     AppStatus.disable_automatic_graceful_drain()  # it would cut every stream at the signal
     metrics = Metrics(names[0], ready)
     engine = EngineClient(process.send, metrics)

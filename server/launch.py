@@ -35,10 +35,8 @@ def _load_and_serve(
     from server.summary import summary
 
     model = load_model(settings.model)
-    if (settings.max_model_len or 0) > model.spec.context_length:
-        raise StartupError(
-            f"--max-model-len exceeds the model's context. Give {model.spec.context_length} or less."
-        )
+    if (settings.max_model_len or 0) > (context := model.spec.context_length):
+        raise StartupError(f"--max-model-len is past the model's context. Give {context} or less.")
     config = EngineConfig(
         folder=str(model.folder),
         spec=model.spec,
@@ -61,7 +59,9 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            reason = f"Port {port} is in use. Stop what listens there, or choose another with --port."
+            reason = (
+                f"Port {port} is in use. Stop what listens there, or choose another with --port."
+            )
         else:
             reason = f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
         raise StartupError(reason) from None

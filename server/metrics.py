@@ -66,7 +66,11 @@ class Metrics:
             ),
         ):
             self._add(Gauge, name, meaning, {}).set_function(read)
-        cache = {"block_size": engine.block_size, "num_gpu_blocks": engine.blocks, "enable_prefix_caching": True}
+        cache = {
+            "block_size": engine.block_size,
+            "num_gpu_blocks": engine.blocks,
+            "enable_prefix_caching": True,
+        }
         Info("vllm:cache_config", "The KV cache.", registry=self._registry).info(
             self._labels | {name: str(value) for name, value in cache.items()}
         )

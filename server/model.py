@@ -15,7 +15,14 @@ from server.model_spec import check_model_type, model_spec
 from server.text.decoding import Vocabulary
 from server.text.prompt import PromptEncoder
 
-_SMALL_FILES = ["*config.json", "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "*.jinja"]
+_SMALL_FILES = [
+    "*config.json",
+    "*token*.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "*.jinja",
+]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -54,7 +61,9 @@ def _read(folder: Path) -> Model:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # Without its files, transformers builds a tokenizer that has only the special tokens.
     if not isinstance(tokenizer, TokenizersBackend) or tokenizer.vocab_size < 256:
-        raise StartupError(f"{folder} has no tokenizer. Copy the base model's tokenizer files there.")
+        raise StartupError(
+            f"{folder} has no tokenizer. Copy the base model's tokenizer files there."
+        )
     generation_file = folder / "generation_config.json"
     generation = json.loads(generation_file.read_bytes()) if generation_file.exists() else {}
 
@@ -72,7 +81,9 @@ def _read(folder: Path) -> Model:
 
 
 def _default_sampling(generation: dict[str, Any]) -> Sampling:
-    given = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
+    given = {
+        name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None
+    }
     if generation.get("do_sample") is False:
         given["temperature"] = 0.0
     given["top_k"] = max(given.get("top_k", 0), 0)

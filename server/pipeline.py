@@ -73,11 +73,12 @@ class Pipeline:
     def _output_limit(self, job: Job) -> int:
         room, wanted = self.max_model_len - len(job.prompt), job.max_tokens or 1
         if wanted > room:
+            remedy = "Shorten the input" if room < 1 else f"Set max_tokens to {room} or less"
             # LangChain and LiteLLM recognise an overflow by these very words.
             raise ApiError(
                 f"This model's maximum context length is {self.max_model_len} tokens. The input of "
                 f"{len(job.prompt)} tokens, with {wanted} for the answer, exceeds the context "
-                f"window. {'Shorten the input' if room < 1 else f'Set max_tokens to {room} or less'}.",
+                f"window. {remedy}.",
                 param="messages" if room < 1 else "max_tokens",
                 code="context_length_exceeded",
             )

@@ -27,7 +27,7 @@ class Settings:
 
     @property
     def names(self) -> list[str]:
-        """By default also the name's last part: some clients read a slash as a provider's prefix."""
+        """By default also the name's last part: some clients take a slash for a provider."""
         default = [self.model, Path(self.model).name or self.model]
         return list(dict.fromkeys(self.served_model_name or default))
 

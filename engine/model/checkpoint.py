@@ -88,7 +88,9 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if index.exists():
-        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+        return sorted(
+            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        )
     raise StartupError(
         f"{folder} has no model.safetensors, the only weight format that is loaded. "
         "Save the model again with transformers' save_pretrained()."

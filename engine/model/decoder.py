@@ -54,7 +54,9 @@ def load_decoder(checkpoint: Checkpoint, pack: Callable[[Projection], Weight]) -
         return Layer(
             pack(Projection(Role.QKV, qkv, read(prefix + "input_layernorm.weight"), bias)),
             pack(Projection(Role.ATTENTION_OUT, read(prefix + "self_attn.o_proj.weight"))),
-            pack(Projection(Role.GATE_UP, gate_up, read(prefix + "post_attention_layernorm.weight"))),
+            pack(
+                Projection(Role.GATE_UP, gate_up, read(prefix + "post_attention_layernorm.weight"))
+            ),
             pack(Projection(Role.DOWN, read(prefix + "mlp.down_proj.weight"))),
         )
 

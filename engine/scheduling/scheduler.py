@@ -74,7 +74,9 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self._waiting[request.id] = Sequence(request)
-        self._stop_tokens = np.union1d(self._stop_tokens, np.fromiter(request.stop_tokens, np.int32))
+        self._stop_tokens = np.union1d(
+            self._stop_tokens, np.fromiter(request.stop_tokens, np.int32)
+        )
 
     def abort(self, request_id: int) -> None:
         if request_id in self._row_of:

@@ -82,16 +82,16 @@ class _Reply:
         request, begun = self._request, set[int]()
         try:
             async for piece in self._generation.pieces():
-                delta, extra = {"content": piece.text}, {} if begun else self._prompt_ids
-                if piece.index not in begun:
-                    begun.add(piece.index)
-                    delta = {"role": "assistant"} | delta
                 chunks = b""
-                if piece.text or "role" in delta or request.logprobs or request.return_token_ids:
-                    chunks += self._chunk(self._choice(piece) | {"delta": delta}, extra)
+                if piece.index not in begun:
+                    # A chunk of its own: the SDK counts log-probabilities in the first one twice.
+                    opening = _marker(piece, {"role": "assistant", "content": ""})
+                    chunks += self._chunk(opening, **({} if begun else self._prompt_ids))
+                    begun.add(piece.index)
+                if piece.text or request.logprobs or request.return_token_ids:
+                    chunks += self._chunk(self._choice(piece) | {"delta": {"content": piece.text}})
                 if piece.finish_reason:
-                    end = {"index": piece.index, "delta": {}, "logprobs": None}
-                    chunks += self._chunk(end | {"finish_reason": piece.finish_reason}, {})
+                    chunks += self._chunk(_marker(piece, {}, piece.finish_reason))
                 if chunks:
                     yield chunks
         except ApiError as error:
@@ -103,7 +103,7 @@ class _Reply:
             usage = event(self._head | {"choices": [], "usage": self._usage()})
         yield usage + b"data: [DONE]\n\n"
 
-    def _chunk(self, choice: Json, extra: Json) -> bytes:
+    def _chunk(self, choice: Json, **extra: Any) -> bytes:
         chunk = {**self._head, "choices": [choice], **extra}
         options = self._request.stream_options
         if options.include_usage:
@@ -135,3 +135,8 @@ class _Reply:
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+
+
+def _marker(piece: Piece, delta: Json, finish_reason: str | None = None) -> Json:
+    """A streamed choice that carries no tokens."""
+    return {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}

@@ -84,7 +84,8 @@ class ToolCall(Body):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        list[Part] | None, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part] | None)
+        list[Part] | None,
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part] | None),
     ] = None
     name: str | None = None
     tool_call_id: str | None = None

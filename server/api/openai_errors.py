@@ -41,6 +41,8 @@ def _first_invalid_field(error: RequestValidationError) -> ApiError:
         return ApiError(f"The body is not JSON: {first['ctx']['error']} at character {path[0]}.")
     if not path:
         return ApiError("The body must be a JSON object.")
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path if step != "[key]")
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step}" for step in path if step != "[key]"
+    )
     param = "".join(steps).removeprefix(".")
     return ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param)

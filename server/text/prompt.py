@@ -47,7 +47,9 @@ class PromptEncoder:
     def encode_chat(self, messages: list[Message]) -> list[int]:
         template = self._transformers.chat_template
         if not template:
-            raise ApiError("This model has no chat template. Serve its instruct variant.", param="messages")
+            raise ApiError(
+                "This model has no chat template. Serve its instruct variant.", param="messages"
+            )
         if "tool_calls" not in str(template):
             messages = [_tool_calls_as_text(message) for message in messages]
         try:
@@ -82,6 +84,8 @@ def _unnormalized(token: AddedToken) -> AddedToken:
 
 def _tool_calls_as_text(message: Message) -> Message:
     """For a template that would drop an assistant's calls."""
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    calls = (
+        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
+    )
     parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
     return message | {"content": "\n".join(filter(None, parts))}

@@ -13,7 +13,12 @@ from tests.support.driving import load_backend, logits_of
 SHAPES = {
     "qwen": {},
     "large key biases": {"key_bias": 300.0},
-    "llama, untied, in shards": {"kind": "llama", "hidden_size": 448, "tie_word_embeddings": False, "shard": "500KB"},
+    "llama, untied, in shards": {
+        "kind": "llama",
+        "hidden_size": 448,
+        "tie_word_embeddings": False,
+        "shard": "500KB",
+    },
     "heads of 128": {"head_dim": 128, "num_attention_heads": 6, "num_key_value_heads": 2},
     "nothing a whole panel": {
         "vocab_size": 333,
@@ -65,7 +70,9 @@ def test_qwen_at_full_size(tmp_path):
 
 def test_real_weights_keep_their_distribution():
     folder = smol_folder()
-    tokens = AutoTokenizer.from_pretrained(folder).encode(pydoc_data.topics.topics["types"][:6000])[:600]
+    tokens = AutoTokenizer.from_pretrained(folder).encode(pydoc_data.topics.topics["types"][:6000])[
+        :600
+    ]
     exact = transformers_logits(folder, tokens, 600).log_softmax(1)
     ours = logits_of(load_backend("cpu", folder), tokens, 600).log_softmax(1)
     assert (exact.exp() * (exact - ours)).sum(1).mean() <= 0.0006

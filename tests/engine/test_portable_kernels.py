@@ -11,7 +11,9 @@ import pytest
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other hosts run the portable path anyway")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="other hosts run the portable path anyway"
+)
 def test_on_avx2():
     def python(*arguments):
         command = [sys.executable, *map(str, arguments)]
@@ -19,6 +21,10 @@ def test_on_avx2():
 
     target = python("-c", "from engine.backends.cpu.target import *; print(INSTRUCTION_SET)")
     assert target.stdout == "AVX2\n"
-    files = (Path(__file__).with_name(f"test_{n}.py") for n in ("parity", "repeatability", "sampling"))
-    tests = python("-m", "pytest", "-q", "-m", "not large", "-k", "not reference] and not -reference", *files)
+    files = (
+        Path(__file__).with_name(f"test_{n}.py") for n in ("parity", "repeatability", "sampling")
+    )
+    tests = python(
+        "-m", "pytest", "-q", "-m", "not large", "-k", "not reference] and not -reference", *files
+    )
     assert tests.returncode == 0, tests.stdout

@@ -25,7 +25,9 @@ samplings = st.builds(
     repetition_penalty=st.sampled_from([1, 0.01, 0.8, 1.1, 100]),
     presence_penalty=st.sampled_from([0, -2, 1]),
     frequency_penalty=st.sampled_from([0, -2, 0.3]),
-    logit_bias=st.dictionaries(st.sampled_from([0, 7, TOKEN_COUNT - 1]), st.sampled_from([-100, 3, 100])),
+    logit_bias=st.dictionaries(
+        st.sampled_from([0, 7, TOKEN_COUNT - 1]), st.sampled_from([-100, 3, 100])
+    ),
     noise_key=st.integers(0, 2**63 - 1),
     top_logprobs=st.sampled_from([None, 0, 1, 20]),
 )
@@ -38,11 +40,15 @@ def table_with(sampling, prompt, output=(), table=None):
     return table
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(20, 0.8, 0), (500, 0.9, 0), (500, 1, 0.1), (50, 0.7, 0.3)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(20, 0.8, 0), (500, 0.9, 0), (500, 1, 0.1), (50, 0.7, 0.3)]
+)
 def test_filters_match_transformers(top_k, top_p, min_p):
     logits = 3 * torch.randn(500, generator=torch.manual_seed(0))
     prompt = logits.topk(6).indices[::2].tolist() + logits.argmin()[None].tolist()
-    sampling = Sampling(temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=1.3)
+    sampling = Sampling(
+        temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=1.3
+    )
     theirs = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.3),
@@ -78,7 +84,10 @@ def test_draws_follow_the_softmax(varied):
 @pytest.fixture(scope="module")
 def cpu(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("wide"), vocab_size=5100)
-    backend, table = load_backend("cpu", folder, token_count=TOKEN_COUNT), SequenceTable.empty(16, 64)
+    backend, table = (
+        load_backend("cpu", folder, token_count=TOKEN_COUNT),
+        SequenceTable.empty(16, 64),
+    )
     backend.prepare(table, 1)
     return backend, table
 
@@ -96,7 +105,9 @@ def test_the_cpu_draws_what_the_reference_draws(cpu, sampling, seed):
     assert ours.tokens.tolist() == expected.tokens.tolist()
     if (width := sampling.top_logprobs) is not None:
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-5)
-        np.testing.assert_allclose(ours.top_logprobs[:, :width], expected.top_logprobs[:, :width], atol=1e-5)
+        np.testing.assert_allclose(
+            ours.top_logprobs[:, :width], expected.top_logprobs[:, :width], atol=1e-5
+        )
         assert (ours.top_tokens[:, :width] == expected.top_tokens[:, :width]).all()
         listed = ours.top_tokens[:, :width] == ours.tokens[:, None]
         assert (ours.top_logprobs[:, :width] == ours.logprobs[:, None])[listed].all()

@@ -95,7 +95,9 @@ def test_any_traffic_gives_the_solo_answers(plans, blocks, rows, prefill_tokens,
     backend = FakeBackend(steps_in_flight)
     engine = make_engine(backend, rows, blocks, 5 * BLOCK_SIZE, prefill_tokens)
     requests = [
-        request(i, text(p["common"]) + text(p["own"], p["variant"]) or [0], p["max_tokens"], p["stops"])
+        request(
+            i, text(p["common"]) + text(p["own"], p["variant"]) or [0], p["max_tokens"], p["stops"]
+        )
         for i, p in enumerate(plans)
     ]
     outputs, aborted = Outputs(), set()
@@ -122,7 +124,9 @@ def test_any_traffic_gives_the_solo_answers(plans, blocks, rows, prefill_tokens,
             assert outputs.tokens[i] == expected[: len(outputs.tokens[i])]
         else:
             assert outputs.tokens[i] == expected
-            assert outputs.finished[i] == ("stop" if expected[-1] in plans[i]["stops"] else "length")
+            assert outputs.finished[i] == (
+                "stop" if expected[-1] in plans[i]["stops"] else "length"
+            )
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

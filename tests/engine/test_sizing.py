@@ -16,7 +16,9 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(12), raising=False)
 
     def write(membership, files):
-        for name, text in (membership | {f"sys/fs/cgroup/{n}": t for n, t in files.items()}).items():
+        for name, text in (
+            membership | {f"sys/fs/cgroup/{n}": t for n, t in files.items()}
+        ).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         return tmp_path

@@ -42,11 +42,15 @@ CHATML = (
 )
 
 
-def write_checkpoint(folder, kind="qwen2", key_bias=1.0, dtype=torch.bfloat16, shard="5GB", **shape):
+def write_checkpoint(
+    folder, kind="qwen2", key_bias=1.0, dtype=torch.bfloat16, shard="5GB", **shape
+):
     """Random weights, with no bias at zero and no norm at one, and a tokenizer of single bytes."""
     torch.manual_seed(0)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | shape), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(kind, **TINY | shape), dtype=dtype
+        )
     model.to_empty(device="cpu").tie_weights()
     for name, parameter in model.named_parameters():
         if "norm" in name:

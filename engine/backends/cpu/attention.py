@@ -25,14 +25,13 @@ from engine.backends.cpu.simd import (
     splat,
     store,
 )
-from engine.backends.cpu.target import LANES, OPERAND, PANEL, TILE_ROWS, kernel
+from engine.backends.cpu.target import LANES, OPERAND, PANEL, TILE_ROWS, inlined, kernel
 from engine.backends.cpu.tile import LINE, multiply
 from engine.batch import BLOCK_SIZE, Ints
 
 assert BLOCK_SIZE == PANEL, "a block's keys are one panel"
 
-_SPAN_BLOCKS = 4
-_SPAN = _SPAN_BLOCKS * BLOCK_SIZE  # keys between two rescalings of the running sums
+_SPAN = 4 * BLOCK_SIZE  # keys between two rescalings of the running sums
 _TASK_ROWS = 96  # enough to hide the fetching of the keys, and to leave tasks for every thread
 
 
@@ -45,6 +44,14 @@ class _State(NamedTuple):
     sums: Pointer  # (rows, head_width): the values so far, weighted
     totals: Pointer  # (rows, LANES): the weights so far, lane by lane
     peaks: Pointer  # (rows,): the highest score so far, which the weights are relative to
+
+
+class _Head(NamedTuple):
+    """One KV head of one sequence."""
+
+    keys: Pointer  # in block 0 of the pool
+    blocks: Ints
+    block_stride: int
 
 
 def run_tokens(model: Model) -> int:
@@ -97,8 +104,9 @@ def attend(op: Record, model: Model, step: Step, task: int, scratch: int) -> Non
         store(state.sums + i, 0)
 
     blocks = step.table.blocks[scope.rows[first], : (start + tokens - 1) // BLOCK_SIZE + 1]
+    cache = _Head(cached_keys(model, 0, op.layer, kv_head), blocks, model.block_stride)
     for span in range(0, start + tokens, _SPAN):
-        _attend_span(model, state, blocks[span // BLOCK_SIZE :], op.layer, kv_head, rows, start - span)
+        _attend_span(model, state, cache, span, rows, start)
 
     for row in range(rows):
         token, head = divmod(row, group)
@@ -108,46 +116,78 @@ def attend(op: Record, model: Model, step: Step, task: int, scratch: int) -> Non
             store(target + i, load(state.sums + (row * width + i)) * scale)
 
 
-@kernel
+@inlined
 def _attend_span(
-    model: Model, state: _State, blocks: Ints, layer: int, kv_head: int, rows: int, start: int
+    model: Model, state: _State, head: _Head, span: int, rows: int, start: int
 ) -> None:
-    """Adds the first span of `blocks` to each row. `start` is row 0's position within it."""
+    """Adds the keys from `span` on to each row. `start` is the first row's position."""
     group, width = model.heads // model.kv_heads, model.head_width
+    values = width * BLOCK_SIZE  # from a block's keys to its values
     tiles = -(-rows // TILE_ROWS)
-    ahead_step = -(-LINE // tiles)
     for tile in range(tiles):
         row = rows * tile // tiles
         count = rows * (tile + 1) // tiles - row
-        visible = min(_SPAN, start + (row + count - 1) // group + 1)  # to the tile's last row
-        if visible <= 0:
+        scored = min(_SPAN, start + (row + count - 1) // group + 1 - span)  # by the last row
+        if scored <= 0:
             continue
-        share = tile * ahead_step * (2 * BLOCK_SIZE * PANEL // LINE)  # of the next span's fetching
+        # The first tile reads from memory, and prefetches each panel during the one before.
+        step = 0 if tile else LINE
 
-        for key in range(0, visible, BLOCK_SIZE):
-            index = key // BLOCK_SIZE
-            keys = cached_keys(model, blocks[index], layer, kv_head)
-            later = cached_keys(model, blocks[min(index + _SPAN_BLOCKS, len(blocks) - 1)], layer, kv_head)
-            ahead = address_of(keys + width * BLOCK_SIZE) if tiles == 1 else address_of(later) + share * (width // PANEL)
-            queries = state.queries + row * width
-            multiply(state.scores + key, _SPAN, queries, width, count, keys, width, False, ahead, ahead_step)
+        queries = state.queries + row * width
+        for key in range(0, scored, BLOCK_SIZE):
+            keys = _keys_at(head, span + key)
+            is_last = key + BLOCK_SIZE >= scored
+            ahead = (
+                _keys_at(head, span) + values
+                if is_last
+                else _keys_at(head, span + key + BLOCK_SIZE)
+            )
+            multiply(
+                state.scores + key,
+                _SPAN,
+                queries,
+                width,
+                count,
+                keys,
+                width,
+                False,
+                address_of(ahead),
+                step,
+            )
 
         for offset in range(count):
-            _weigh(state, offset, row + offset, width, start + (row + offset) // group + 1, visible)
+            visible = start + (row + offset) // group + 1 - span
+            _weigh(state, offset, row + offset, width, visible, scored)
 
-        for key in range(0, visible, BLOCK_SIZE):
-            index = key // BLOCK_SIZE
-            keys = cached_keys(model, blocks[index], layer, kv_head)
-            later = cached_keys(model, blocks[min(index + _SPAN_BLOCKS, len(blocks) - 1)], layer, kv_head)
-            depth = min(BLOCK_SIZE, visible - key)
+        for key in range(0, scored, BLOCK_SIZE):
+            depth = min(BLOCK_SIZE, scored - key)
+            is_last = key + BLOCK_SIZE >= scored
+            ahead = _keys_at(head, span + key + BLOCK_SIZE) + (0 if is_last else values)
             for column in range(0, width, PANEL):
-                panel = (width + column) * BLOCK_SIZE
-                ahead = address_of(later + column * BLOCK_SIZE) if tiles == 1 else address_of(later + panel) + share
-                sums = state.sums + (row * width + column)
-                multiply(sums, width, state.weights + key, _SPAN, count, keys + panel, depth, True, ahead, ahead_step)
+                sums, offset = state.sums + (row * width + column), column * BLOCK_SIZE
+                panel = _keys_at(head, span + key) + (values + offset)
+                multiply(
+                    sums,
+                    width,
+                    state.weights + key,
+                    _SPAN,
+                    count,
+                    panel,
+                    depth,
+                    True,
+                    address_of(ahead + offset),
+                    step,
+                )
 
 
-@kernel
+@inlined
+def _keys_at(head: _Head, position: int) -> Pointer:
+    """The keys of the block that holds `position`, or of the last block."""
+    block = head.blocks[min(position // BLOCK_SIZE, len(head.blocks) - 1)]
+    return head.keys + block * head.block_stride
+
+
+@inlined
 def _weigh(state: _State, offset: int, row: int, width: int, visible: int, scored: int) -> None:
     """Turns a row's `scored` scores into weights, of which only the first `visible` count."""
     scores, weights = state.scores + offset * _SPAN, state.weights + offset * _SPAN

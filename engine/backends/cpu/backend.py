@@ -26,7 +26,9 @@ class CpuBackend:
         self._helpers = ThreadPoolExecutor(threads, "kernels")
         packer = Packer(self._spec)
         self._decoder = load_decoder(checkpoint, packer)
-        checkpoint.notes += [f"The {dtype} weights are rounded to bf16." for dtype in packer.narrowed]
+        checkpoint.notes += [
+            f"The {dtype} weights are rounded to bf16." for dtype in packer.narrowed
+        ]
         self.block_bytes = 2 * block_stride(self._spec)
 
     def prepare(self, table: SequenceTable, blocks: int) -> None:

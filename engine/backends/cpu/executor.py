@@ -14,7 +14,7 @@ from engine.backends.cpu.program import Model, Opcode, Step
 from engine.backends.cpu.rowwise import embed, gather, normalize
 from engine.backends.cpu.sampling import sample
 from engine.backends.cpu.simd import Pointer, Record, increment, observe, pause, pointer, yield_core
-from engine.backends.cpu.target import PANEL, entry_point, kernel
+from engine.backends.cpu.target import PANEL, entry_point, inlined, kernel
 from engine.batch import Ints
 
 _TAKEN, _DONE, COUNTERS = 8, 24, 40  # the two counters, each on a cache line of its own
@@ -44,7 +44,7 @@ def run(program: NDArray[np.void], model: Model, step: Step, counters: Ints, scr
         increment(shared + _DONE)
 
 
-@kernel
+@inlined
 def _weights_of(program: NDArray[np.void], model: Model, step: Step, index: int, task: int) -> int:
     """The address of the weights of a task, counted from the start of instruction `index`."""
     for op in program[index:]:
@@ -55,7 +55,7 @@ def _weights_of(program: NDArray[np.void], model: Model, step: Step, index: int,
     return int(program[0].weights)
 
 
-@kernel
+@inlined
 def _task_count(op: Record, model: Model, step: Step) -> int:
     scope = step.scopes[op.scope]
     if op.panels:
@@ -67,7 +67,7 @@ def _task_count(op: Record, model: Model, step: Step) -> int:
     return -(-len(scope.rows) // _ROWS_PER_TASK)
 
 
-@kernel
+@inlined
 def _run_task(op: Record, model: Model, step: Step, task: int, upcoming: int, scratch: int) -> None:
     if op.panels:
         project(op, model, step, task, upcoming, scratch)

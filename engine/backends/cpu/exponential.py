@@ -6,7 +6,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from engine.backends.cpu.simd import Vector, fma, low_bits_as_exponent, maximum, splat
-from engine.backends.cpu.target import kernel
+from engine.backends.cpu.target import inlined
 
 LOG2_E = math.log2(math.e)
 
@@ -24,7 +24,7 @@ PRECISE = _series(6)  # to fp32 rounding
 COARSE = _series(3)  # to a tenth of bf16 rounding
 
 
-@kernel
+@inlined
 def exp2(x: Vector, series: tuple[float, ...]) -> Vector:
     """2**x for x below 127. Exactly 0 from -127 down, and NaN for NaN."""
     x = maximum(-127, x)

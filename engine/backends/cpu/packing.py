@@ -38,7 +38,7 @@ def pair_halves(rows: Tensor, size: int) -> Tensor:
     """Reorders each group of `size` rows into panels of first-half rows and their partners."""
     halves = rows.reshape(-1, 2, size // 2, rows.shape[1])
     halves = _pad(halves, -(size // 2) % HALF, 0)
-    return halves.unflatten(2, (-1, HALF)).transpose(1, 2).flatten(0, 3)
+    return torch.unflatten(halves, 2, (-1, HALF)).transpose(1, 2).flatten(0, 3)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from engine.backends.cpu.simd import (
     store,
     where_at_least,
 )
-from engine.backends.cpu.target import LANES, OPERAND, PANEL, TILE_ROWS, kernel
+from engine.backends.cpu.target import LANES, OPERAND, PANEL, TILE_ROWS, inlined, kernel
 from engine.backends.cpu.tile import LINE, multiply
 from engine.batch import BLOCK_SIZE
 
@@ -32,7 +32,7 @@ def band_count(rows: int) -> int:
     return -(-rows // BAND_ROWS)
 
 
-@kernel
+@inlined
 def project(op: Record, model: Model, step: Step, task: int, upcoming: int, scratch: int) -> None:
     """`upcoming` is the address of the weights that this thread will read next."""
     band, panel = divmod(task, op.panels)
@@ -63,7 +63,7 @@ def project(op: Record, model: Model, step: Step, task: int, upcoming: int, scra
                 _finish_gated(op, row + offset, panel, tile + offset * PANEL)
 
 
-@kernel
+@inlined
 def _finish_gated(op: Record, index: int, panel: int, sums: Pointer) -> None:
     target = pointer(op.target, OPERAND) + (index * op.target_width + panel * HALF)
     for i in range(0, HALF, LANES):
@@ -72,8 +72,10 @@ def _finish_gated(op: Record, index: int, panel: int, sums: Pointer) -> None:
         store(target + i, gate * up / (decay + 1))
 
 
-@kernel
-def _finish_qkv(op: Record, model: Model, step: Step, index: int, panel: int, sums: Pointer) -> None:
+@inlined
+def _finish_qkv(
+    op: Record, model: Model, step: Step, index: int, panel: int, sums: Pointer
+) -> None:
     """Adds the bias and rotates in fp32, since Qwen's key biases run into the hundreds."""
     scope = step.scopes[op.scope]
     position = scope.positions[index]
@@ -105,7 +107,7 @@ def _finish_qkv(op: Record, model: Model, step: Step, index: int, panel: int, su
         _cache_key(keys + column * BLOCK_SIZE, slot, sums)
 
 
-@kernel
+@inlined
 def _cache_key(panel: Pointer, slot: int, key: Pointer) -> None:
     narrow = pointer(address_of(key), np.uint16)
     for i in range(0, PANEL, LANES):
@@ -115,7 +117,7 @@ def _cache_key(panel: Pointer, slot: int, key: Pointer) -> None:
         target[pair * PANEL + slot] = pairs[pair]
 
 
-@kernel
+@inlined
 def _cache_value(panel: Pointer, slot: int, value: Pointer) -> None:
     # Attention gives a stale slot weight 0, which removes only a finite value. A sequence that
     # has gone non-finite still fails, through its keys and its residual.

@@ -115,8 +115,8 @@ class Recorder:
     def keep_sampled(self, activation: Buffer) -> Buffer:
         array = activation.array
         kept = self._buffer(f"kept {array.ctypes.data}", SAMPLED, array.shape[1], array.dtype)
-        as_bytes = (replace(b, array=b.array.view(np.uint8)) for b in (activation, kept))
-        self._emit(Opcode.GATHER, *as_bytes)
+        source, target = (replace(b, array=b.array.view(np.uint8)) for b in (activation, kept))
+        self._emit(Opcode.GATHER, source, target)
         return kept
 
     def project_logits(self, hidden: Buffer, head: Packed) -> Buffer:

@@ -13,7 +13,9 @@ from engine.backends.cpu.target import LANES, OPERAND, PANEL, kernel
 def embed(op: Record, step: Step, index: int) -> None:
     """Reads the token's column out of the packed head, so that tied weights exist once."""
     scope, width = step.scopes[COMPUTED], op.target_width
-    panel, column = divmod(np.int64(step.table.tokens[scope.rows[index], scope.positions[index]]), PANEL)
+    panel, column = divmod(
+        np.int64(step.table.tokens[scope.rows[index], scope.positions[index]]), PANEL
+    )
     pairs = pointer(op.weights, np.uint32) + (panel * (width // 2) * PANEL + column)
     bits = pointer(op.target, np.uint32) + index * width
     for pair in range(width // 2):

@@ -27,7 +27,6 @@ from engine.backends.cpu.simd import (
     pointer,
     splat,
     store,
-    where_at_least,
 )
 from engine.backends.cpu.target import LANES, PANEL, kernel
 from engine.batch import NO_SAMPLE, Samples, SequenceTable
@@ -144,7 +143,7 @@ def _draw(work: _Scratch, count: int, settings: Record, position: int) -> int:
 
     # Each filter is a floor on the score.
     temperature, top_k = np.float64(settings.temperature), settings.top_k
-    floor = peak - _OUT_OF_REACH * temperature
+    floor: float = peak - _OUT_OF_REACH * temperature
     if 0 < top_k < count:
         floor = max(floor, top_k_bound(work.scores, count, top_k, work.spare))
     length = shortlist(work.scores, count, floor, work.tokens, work.kept)

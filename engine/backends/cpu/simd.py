@@ -82,7 +82,9 @@ def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
             values = cgutils.unpack_tuple(builder, packed[0])
-            for index, (given, wanted) in enumerate(zip(signature.args[0], parameters, strict=True)):
+            for index, (given, wanted) in enumerate(
+                zip(signature.args[0], parameters, strict=True)
+            ):
                 if wanted == VECTOR and given != VECTOR:
                     scalar = context.cast(builder, values[index], given, types.float32)
                     values[index] = broadcast(builder, scalar)
@@ -101,7 +103,9 @@ def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
 
 def _bind_operator(python_operator: Any, emit: Callable[..., Any]) -> None:
     primitive = _primitive(VECTOR, VECTOR, VECTOR)(emit)
-    overload(python_operator)(lambda a, b: (lambda a, b: primitive(a, b)) if VECTOR in (a, b) else None)
+    overload(python_operator)(
+        lambda a, b: (lambda a, b: primitive(a, b)) if VECTOR in (a, b) else None
+    )
 
 
 # Pointers
@@ -120,7 +124,9 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _advance(_: Any, start: Any, count: Any) -> Any:
-    return start(start, types.int64), lambda _, builder, __, values: builder.gep(values[0], values[1:])
+    return start(start, types.int64), lambda _, builder, __, values: builder.gep(
+        values[0], values[1:]
+    )
 
 
 overload(operator.add)(

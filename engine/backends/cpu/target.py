@@ -23,7 +23,13 @@ def _has(feature: str) -> bool:
 IS_X86 = _TRIPLE.startswith("x86_64")
 HAS_BF16 = _has("avx512bf16")
 INSTRUCTION_SET = (
-    "AVX-512 BF16" if HAS_BF16 else "AVX-512" if _has("avx512f") else "AVX2" if _has("avx2") else _CPU
+    "AVX-512 BF16"
+    if HAS_BF16
+    else "AVX-512"
+    if _has("avx512f")
+    else "AVX2"
+    if _has("avx2")
+    else _CPU
 )
 
 LANES = 16  # fp32 values in a vector; LLVM splits it over narrower registers
@@ -43,6 +49,12 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 def kernel(function: Function) -> Function:
     """Compiles a function that only other kernels call."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A kernel that is called too often to have its arguments copied: a Step is 130 words."""
+    compile_ = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return cast(Function, compile_(function))
 
 
 def entry_point(function: Function) -> Function:

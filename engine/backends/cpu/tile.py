@@ -99,7 +99,9 @@ def _emit_strip(
         for vector in vectors:
             line = builder.add(builder.mul(loop.index, I64(_VECTORS)), I64(vector))
             request_line(builder, builder.add(ahead, builder.mul(line, ahead_step)))
-        columns = [read(builder, at(panel, loop.index, 2 * PANEL, 2 * LANES * v), WORDS) for v in vectors]
+        columns = [
+            read(builder, at(panel, loop.index, 2 * PANEL, 2 * LANES * v), WORDS) for v in vectors
+        ]
         _emit_pair(builder, sums, [at(left, loop.index, 2, 0) for left in lefts], columns)
 
     for target, total in cells:
@@ -118,9 +120,13 @@ def _emit_pair(builder: Any, sums: list[list[Any]], lefts: list[Any], columns: l
         update([broadcast(builder, read(builder, left, I32)) for left in lefts], columns, _dot_bf16)
         return
     # A bf16 is the high half of an fp32.
-    for half, widen in enumerate((lambda w: builder.shl(w, WORDS(16)), lambda w: builder.and_(w, WORDS(-1 << 16)))):
-        factors = [broadcast(builder, read(builder, builder.gep(left, [I64(half)]), F32)) for left in lefts]
-        update(factors, [builder.bitcast(widen(column), FLOATS) for column in columns], fused_multiply_add)
+    first = [builder.shl(column, WORDS(16)) for column in columns]
+    second = [builder.and_(column, WORDS(-1 << 16)) for column in columns]
+    for half, widened in enumerate((first, second)):
+        factors = [
+            broadcast(builder, read(builder, builder.gep(left, [I64(half)]), F32)) for left in lefts
+        ]
+        update(factors, [builder.bitcast(bits, FLOATS) for bits in widened], fused_multiply_add)
 
 
 def _dot_bf16(builder: Any, a: Any, b: Any, total: Any) -> Any:

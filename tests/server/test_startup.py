@@ -1,0 +1,162 @@
+"""The command: what it prints, how it fails and how it ends."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from engine.config import StartupError
+from engine.model.checkpoint import Checkpoint
+from server.model import load_model
+from tests.support.serving import COMMAND, running_server, wait_for
+
+
+def refusal(*arguments, env=None):
+    command = [COMMAND, "serve", "--port", "0", *map(str, arguments)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | (env or {})
+    )
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+@pytest.fixture
+def edited(tiny_qwen, tmp_path):
+    def edit(file="config.json", **changes):
+        folder = shutil.copytree(tiny_qwen, tmp_path / "my model")
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+        return folder
+
+    return edit
+
+
+def test_the_printed_curl_line_works(smol_server):
+    log = smol_server.log.read_text()
+    assert all(word in log for word in ("device", "Numba", "threads", "KV cache", "temperature 1"))
+    [line] = [line for line in log.splitlines() if line.startswith("curl")]
+    assert subprocess.run(line, shell=True, capture_output=True).stdout.endswith(
+        b"data: [DONE]\n\n"
+    )
+
+
+def test_variables_defaults_and_the_reference_back_end(edited):
+    env = {
+        "WRENSERVE_MODEL": str(edited("generation_config.json", do_sample=True, top_k=1)),
+        "WRENSERVE_SERVED_MODEL_NAME": "first second",
+        "WRENSERVE_BACKEND": "reference",
+        "WRENSERVE_KV_CACHE_TOKENS": "128",
+        "WRENSERVE_PORT": "tcp://127.0.0.1:1",
+        "WRENSERVE_THREADS": "",
+    }
+    with running_server(env=env) as server:
+        assert "plain torch" in server.log.read_text()
+        assert (
+            server.chat(model="second").json()["choices"]
+            == server.chat(temperature=0).json()["choices"]
+        )
+        assert server.chat(max_tokens=None, ignore_eos=True).json()["usage"]["total_tokens"] == 128
+
+
+def test_a_port_in_use(tiny_qwen):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        assert "choose another with --port" in refusal(tiny_qwen, "--port", other.getsockname()[1])
+
+
+def test_a_model_that_the_hub_refuses():
+    class Forbidden(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403)
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Forbidden) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        message = refusal("some/model", env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"})
+        hub.shutdown()
+    assert "Cannot fetch some/model" in message
+    assert "MODEL=" in message
+
+
+def test_a_bad_variable():
+    assert "'gpu' is not one of auto, cpu, cuda" in refusal(env={"WRENSERVE_DEVICE": "gpu"})
+
+
+def test_a_refusal_from_the_engine(tiny_qwen):
+    assert "use --device cpu" in refusal(
+        tiny_qwen, "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"architectures": ["Qwen2ForSequenceClassification"]}, "architecture"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "'linear' RoPE"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "has no place"),
+        ({"intermediate_size": 64}, r"has shape \(192, 128\)"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+    ],
+)
+def test_a_configuration_that_cannot_be_honoured(edited, changes, cause):
+    folder = edited(**changes)
+    with pytest.raises(StartupError, match=cause):
+        Checkpoint(folder, load_model(str(folder)).spec)
+
+
+@pytest.mark.parametrize(
+    ("file", "keep", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", 10, "Cannot read the configuration"),
+        ("tokenizer.json", None, "tokenizer"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", 9000, "Fetch it again"),
+    ],
+)
+def test_a_file_that_is_missing_or_cut(edited, file, keep, cause):
+    path = edited() / file
+    path.write_bytes(path.read_bytes()[:keep]) if keep else path.unlink()
+    with pytest.raises(StartupError, match=cause):
+        Checkpoint(path.parent, load_model(str(path.parent)).spec)
+
+
+def test_the_engines_death_is_an_error_to_clients(tiny_qwen):
+    with running_server(tiny_qwen) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="any")
+        messages = [{"role": "user", "content": "Hi"}]
+        stream = client.chat.completions.create(
+            model="", messages=messages, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        [engine] = psutil.Process(server.process.pid).children()
+        engine.kill()
+        with pytest.raises(openai.APIError, match="engine stopped"):
+            list(stream)
+        assert server.process.wait(60) == 1
+
+
+def test_a_signal_lets_answers_finish_and_leaves_no_engine(tiny_qwen):
+    with running_server(tiny_qwen) as server:
+        [engine] = psutil.Process(server.process.pid).children()
+        body = {
+            "messages": [{"role": "user", "content": "Hi"}],
+            "stream": True,
+            "ignore_eos": True,
+            "max_tokens": 4000,
+        }
+        with httpx.stream("POST", f"{server.url}/v1/chat/completions", json=body) as response:
+            server.process.terminate()
+            assert response.read().endswith(b"data: [DONE]\n\n")
+        wait_for(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
