@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Request
+from engine.messages import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Logprobs, Request
 
 Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
 
 BLOCK_SIZE = 64  # tokens in one block of the KV pool
 IN_FLIGHT = -1  # in the table: the token that the row's previous step is still sampling
-NO_SAMPLE = -1  # in `Samples`: the logits were not finite
+NO_SAMPLE = -1  # in `Samples`: the logits were not finite, or the mask left no token
 
 _SAMPLING_FLOATS = (
     "temperature",
@@ -38,7 +38,7 @@ def blocks_for(tokens: int) -> int:
 class SequenceTable(NamedTuple):
     """A fixed row for each running sequence. The scheduler writes it and back ends read it."""
 
-    tokens: Ints  # (rows, length)
+    tokens: Ints  # (rows, length + 1): the last sample needs no place in the cache
     blocks: Ints  # (rows, length / BLOCK_SIZE)
     sampling: NDArray[np.void]  # (rows,) of SAMPLING; top_logprobs is -1 when none are wanted
     bias_tokens: Ints  # (rows, MAX_LOGIT_BIASES)
@@ -47,7 +47,7 @@ class SequenceTable(NamedTuple):
     @classmethod
     def empty(cls, rows: int, length: int) -> "SequenceTable":
         return cls(
-            tokens=np.zeros((rows, length), np.int32),
+            tokens=np.zeros((rows, length + 1), np.int32),
             blocks=np.zeros((rows, blocks_for(length)), np.int32),
             sampling=np.zeros(rows, SAMPLING),
             bias_tokens=np.zeros((rows, MAX_LOGIT_BIASES), np.int32),
@@ -75,12 +75,20 @@ class Tokens(NamedTuple):
     positions: Ints
 
 
+class Masks(NamedTuple):
+    """The tokens that some samples are limited to. Token t is bit t % 32 of word t // 32."""
+
+    of_sample: Ints  # (samples,): an index into `bits`, or -1
+    bits: Ints  # (masks, words) int32
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One step: compute positions `starts[i]` to `ends[i]` of table row `rows[i]`.
 
     A token is sampled after each of the last `sample_counts[i]` of those positions, so a
-    prompt's chunk has 0 and a decoding sequence has 1.
+    prompt's chunk has 0 and a decoding sequence has 1. A sample inside the prompt draws nothing:
+    it scores the prompt's own next token. Each sample sees the tokens before it as its history.
     """
 
     table: SequenceTable
@@ -89,6 +97,7 @@ class Batch:
     ends: Ints
     sample_counts: Ints
     admitted: list[int]  # rows that hold another sequence than in the previous batch
+    masks: Masks | None = None
 
     def computed(self) -> Tokens:
         return self._last(self.ends - self.starts)
@@ -126,6 +135,10 @@ class Samples(NamedTuple):
             np.empty((count, MAX_TOP_LOGPROBS), np.int32),
             np.empty((count, MAX_TOP_LOGPROBS), np.float32),
         )
+
+    def report(self, index: int, width: int) -> Logprobs:
+        top = self.top_tokens[index, :width].tolist(), self.top_logprobs[index, :width].tolist()
+        return Logprobs(float(self.logprobs[index]), *top)
 
 
 class Backend(Protocol):

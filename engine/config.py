@@ -41,3 +41,4 @@ class EngineConfig(Struct, frozen=True, kw_only=True, tag=True):
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     threads: int | None = None
+    gpu_memory_utilization: float = 0.9

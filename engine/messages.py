@@ -28,13 +28,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):
-    """One sequence to generate. With `max_tokens` it must fit `Ready.max_model_len`."""
+    """One sequence to generate. All but its last token must fit `Ready.max_model_len`."""
 
     id: int
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0  # stop tokens are masked until then; not together with a grammar
+    prompt_logprobs: bool = False  # needs `sampling.top_logprobs`
+    cache_salt: bytes = b""  # only requests with the same salt share a prefix
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -87,11 +90,14 @@ class Load(Struct, frozen=True, array_like=True):
 
 
 class StepReport(Struct, kw_only=True, tag=True):
-    """What one step did. `ids` and `tokens` are parallel; the dictionaries are keyed by id."""
+    """What one step did. `ids` and `tokens` are parallel; the dictionaries are keyed by id.
+
+    With `prompt_logprobs`, a request's log-probabilities begin at its second prompt token.
+    """
 
     ids: list[int] = []
     tokens: list[int] = []
-    logprobs: dict[int, Logprobs] = {}
+    logprobs: dict[int, list[Logprobs]] = {}
     started: dict[int, int] = {}  # prompt tokens found in the cache
     finished: dict[int, FinishReason] = {}
     load: Load = Load()

@@ -28,12 +28,13 @@ def start_engine(config: EngineConfig, announce: Callable[[str], None]) -> tuple
     announce("Loading weights")
     with Checkpoint(Path(config.folder), config.spec) as checkpoint:
         backend = _load_backend(config, checkpoint, device, threads)
-    blocks, max_model_len = size_pool(config, backend.block_bytes, *_pool_budget(device))
+    blocks, max_model_len = size_pool(config, backend.block_bytes, *_pool_budget(config, device))
 
     announce("Preparing kernels (the first start compiles them)")
     table = SequenceTable.empty(config.max_num_seqs, max_model_len)
     backend.prepare(table, blocks)
-    engine = Engine(Scheduler(table, blocks, backend.prefill_tokens), backend)
+    scheduler = Scheduler(table, blocks, config.spec.token_count, backend.prefill_tokens)
+    engine = Engine(scheduler, backend)
     engine.scheduler.add(Request(id=-1, prompt=[0], max_tokens=1))
     while not engine.idle:
         engine.step()
@@ -80,11 +81,12 @@ def size_pool(config: EngineConfig, block_bytes: int, usual: int, most: int) -> 
     return blocks, min(length, blocks * BLOCK_SIZE)
 
 
-def _pool_budget(device: torch.device) -> tuple[int, int]:
+def _pool_budget(config: EngineConfig, device: torch.device) -> tuple[int, int]:
     """The usual and the greatest size of the pool in bytes, now that the weights are loaded."""
     if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        return free // 2, free * 4 // 5
+        free, total = torch.cuda.mem_get_info(device)
+        most = free - int(total * (1 - config.gpu_memory_utilization))
+        return most, most
     most = usable_memory() - psutil.Process().memory_info().rss - _HOST_RESERVE
     return min(_DEFAULT_HOST_POOL, most // 2), most
 

@@ -62,7 +62,7 @@ class EngineClient:
                 stream.changed.set()
         for request_id, logprobs in report.logprobs.items():
             if stream := streams.get(request_id):
-                stream.logprobs.append(logprobs)
+                stream.logprobs += logprobs
         for request_id, reason in report.finished.items():
             self._finish(request_id, reason)
 

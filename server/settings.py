@@ -24,6 +24,7 @@ class Settings:
     backend: BackendChoice
     kv_cache_tokens: int | None
     threads: int | None
+    gpu_memory_utilization: float
 
     @property
     def names(self) -> list[str]:
@@ -59,6 +60,14 @@ def add_flags(parser: ArgumentParser) -> None:
     choice("--backend", "reference runs plain torch in place of the tuned kernels", BackendChoice)
     count("--kv-cache-tokens", "the KV cache's size, otherwise set from the memory", 2, 2**31)
     count("--threads", "threads for the kernels, otherwise one for each usable core", 1, 1024)
+    meaning = "the most of the GPU's memory to use"
+    flag("--gpu-memory-utilization", meaning, 0.9, type=_share, metavar="SHARE")
+
+
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ArgumentTypeError(f"{text!r} is not above 0 and at most 1")
+    return float(text)
 
 
 def _integer(low: int, high: int) -> Callable[[str], int]:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.backends.reference.sampling import final_scores, sample
-from engine.batch import Batch, SequenceTable, Tokens
+from engine.batch import NO_SAMPLE, Batch, Masks, Samples, SequenceTable, Tokens
 from engine.messages import Request, Sampling
 from engine.model.noise import noise_bits
 from tests.support.checkpoints import write_checkpoint
@@ -98,11 +98,17 @@ def test_the_cpu_draws_what_the_reference_draws(cpu, sampling, seed):
     backend, table = cpu
     tokens = np.random.default_rng(seed).integers(12, size=20).tolist()
     table_with(sampling, tokens[:10], tokens[10:], table)
-    batch = Batch(table, *(np.array([n]) for n in (0, 0, 20, 11)), admitted=[])
+    bits = np.random.default_rng(seed).integers(2**32, size=(3, 157), dtype=np.uint32)
+    bits[1, 1:] = bits[2] = 0  # few tokens, and none
+    masks = Masks(np.array([-1] * 8 + [0, 1, 2, 1, 0]), bits.view(np.int32))
+    batch = Batch(table, *(np.array([n]) for n in (0, 0, 20, 13)), [], masks)
     ours = backend.submit(batch)()
-    expected = sample(torch.from_numpy(backend.logits(batch)), table, batch.sampled())
+    expected = sample(torch.from_numpy(backend.logits(batch)), table, batch.sampled(), masks)
 
     assert ours.tokens.tolist() == expected.tokens.tolist()
+    assert ours.tokens[:2].tolist() == tokens[8:10], "inside the prompt, nothing is drawn"
+    assert (ours.tokens[9] < 32, ours.tokens[10]) == (True, NO_SAMPLE)
+    ours, expected = (Samples(*(np.delete(a, 10, 0) for a in s)) for s in (ours, expected))
     if (width := sampling.top_logprobs) is not None:
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-5)
         np.testing.assert_allclose(

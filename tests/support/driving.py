@@ -25,7 +25,7 @@ def load_backend(name, folder, threads=2, token_count=None):
 def logits_of(backend, tokens, last, chunk=100):
     """The logits after each of the `last` tokens, computed in chunks over scattered blocks."""
     blocks = blocks_for(len(tokens))
-    table = SequenceTable.empty(chunk, len(tokens) + 1)
+    table = SequenceTable.empty(2, len(tokens))
     backend.prepare(table, blocks)
     table.set_sampling(1, Request(id=0, prompt=list(tokens), max_tokens=1))
     table.tokens[1, :-1] = tokens
@@ -39,10 +39,11 @@ def logits_of(backend, tokens, last, chunk=100):
     return torch.cat(logits)
 
 
-def make_engine(backend, rows=8, blocks=64, length=1024, prefill_tokens=None):
+def make_engine(backend, rows=8, blocks=64, length=1024, prefill_tokens=None, token_count=320):
     table = SequenceTable.empty(rows, length)
     backend.prepare(table, blocks)
-    return Engine(Scheduler(table, blocks, prefill_tokens or backend.prefill_tokens), backend)
+    scheduler = Scheduler(table, blocks, token_count, prefill_tokens or backend.prefill_tokens)
+    return Engine(scheduler, backend)
 
 
 class Outputs:
@@ -60,7 +61,7 @@ class Outputs:
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             self.tokens[request_id].append(token)
         for request_id, logprobs in report.logprobs.items():
-            self.logprobs[request_id].append(logprobs)
+            self.logprobs[request_id] += logprobs
         self.cached |= report.started
         self.finished |= report.finished
 

@@ -9,10 +9,12 @@ from engine.backends.cpu import attention, executor, sampling
 from engine.backends.cpu.packing import Packer, aligned_zeros, padded, pair_halves
 from engine.backends.cpu.program import Model, Recorder, Scope, Step, block_stride
 from engine.backends.cpu.target import INSTRUCTION_SET
-from engine.batch import Batch, Floats, Samples, SequenceTable, Tokens
+from engine.batch import Batch, Floats, Masks, Samples, SequenceTable, Tokens
 from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import load_decoder
 from engine.model.rope import rope_table
+
+_NO_MASKS = Masks(np.empty(0, np.int64), np.empty((0, 0), np.int32))
 
 
 class CpuBackend:
@@ -47,7 +49,7 @@ class CpuBackend:
             block_stride=block_stride(spec),
             rope=self._rope.ctypes.data,
         )
-        self._recorder = Recorder(spec, rows + self.prefill_tokens, rows)
+        self._recorder = Recorder(spec, rows + self.prefill_tokens)
         self._logits = self._decoder.logits(self._recorder)
         self._program = self._recorder.finish(self._logits)
         size = max(attention.scratch_bytes(self._model), sampling.scratch_bytes(self._model))
@@ -57,7 +59,7 @@ class CpuBackend:
     def submit(self, batch: Batch) -> Callable[[], Samples]:
         scopes = self._scope(batch.computed()), self._scope(batch.sampled())
         samples = Samples.empty(len(scopes[1].rows))
-        step = Step(batch.table, scopes, batch.sampled_indices(), samples)
+        step = Step(batch.table, scopes, batch.sampled_indices(), batch.masks or _NO_MASKS, samples)
         # Fresh counters: a helper that wakes after the step has ended finds no task in these.
         arguments = self._program, self._model, step, np.zeros(executor.COUNTERS, np.int64)
         for scratch in self._scratch_addresses[1:]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from engine.backends.cpu.packing import HALF, Packed, aligned_zeros, padded
 from engine.backends.cpu.target import OPERAND, PANEL
-from engine.batch import BLOCK_SIZE, Floats, Ints, Samples, SequenceTable
+from engine.batch import BLOCK_SIZE, Floats, Ints, Masks, Samples, SequenceTable
 from engine.config import ModelSpec
 
 
@@ -62,6 +62,7 @@ class Step(NamedTuple):
     table: SequenceTable
     scopes: tuple[Scope, Scope]
     sampled_indices: Ints
+    masks: Masks  # with no entries if no sample has one
     samples: Samples
 
 
@@ -82,9 +83,9 @@ class Buffer:
 class Recorder:
     """`Ops` that write instructions. It owns the buffers that they name, one for each purpose."""
 
-    def __init__(self, spec: ModelSpec, max_computed: int, max_sampled: int) -> None:
+    def __init__(self, spec: ModelSpec, max_tokens: int) -> None:
         self._spec = spec
-        self._capacity = {COMPUTED: max_computed, SAMPLED: max_sampled}
+        self._max_tokens = max_tokens
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._instructions: list[tuple[int, ...]] = []
 
@@ -149,6 +150,6 @@ class Recorder:
 
     def _buffer(self, purpose: str, scope: int, width: int, dtype: Any) -> Buffer:
         if (purpose, scope) not in self._buffers:
-            array = aligned_zeros((self._capacity[scope], width), dtype)
+            array = aligned_zeros((self._max_tokens, width), dtype)
             self._buffers[purpose, scope] = Buffer(array, scope)
         return self._buffers[purpose, scope]

@@ -21,6 +21,7 @@ from engine.backends.cpu.simd import (
     Record,
     address_of,
     fma,
+    keep_bits,
     keep_lanes,
     lane_sum,
     load,
@@ -72,10 +73,21 @@ def sample(op: Record, model: Model, step: Step, index: int, scratch: int) -> No
     log_total = 0.0
     if settings.top_logprobs >= 0:
         log_total = _report_top(work, count, settings.top_logprobs, step.samples, index)
-    _penalize(work, step.table, row, position)
-    token = _draw(work, count, settings, position)
+    if position + 1 < settings.prompt_length:
+        token = int(step.table.tokens[row, position + 1])
+    else:
+        if len(step.masks.of_sample) and step.masks.of_sample[index] >= 0:
+            allowed = pointer(step.masks.bits[step.masks.of_sample[index]].ctypes.data, np.uint16)
+            for i in range(0, count, LANES):
+                store(
+                    work.scores + i,
+                    keep_bits(load(work.scores + i), allowed[i // LANES], -math.inf),
+                )
+        _penalize(work, step.table, row, position)
+        token = _draw(work, count, settings, position)
     step.samples.tokens[index] = token
-    step.samples.logprobs[index] = logits[token] - log_total
+    if token != NO_SAMPLE:
+        step.samples.logprobs[index] = logits[token] - log_total
 
 
 @kernel
@@ -137,6 +149,8 @@ def _penalize(work: _Scratch, table: SequenceTable, row: int, position: int) -> 
 @kernel
 def _draw(work: _Scratch, count: int, settings: Record, position: int) -> int:
     peak = np.float64(highest(work.scores, count))
+    if peak == -math.inf:
+        return NO_SAMPLE
     if settings.temperature < GREEDY_BELOW:
         shortlist(work.scores, count, peak, work.tokens, work.kept)
         return int(work.tokens[0])

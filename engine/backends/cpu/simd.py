@@ -204,6 +204,12 @@ def keep_lanes(builder: Any, value: Any, count: Any, fill: Any) -> Any:
     return builder.select(kept, value, fill)
 
 
+@_primitive(VECTOR, VECTOR, types.uint16, VECTOR)
+def keep_bits(builder: Any, value: Any, bits: Any, fill: Any) -> Any:
+    """The lanes of `value` whose bit is set, and `fill` in the others."""
+    return builder.select(builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES)), value, fill)
+
+
 @_primitive(VECTOR, VECTOR)
 def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), WORDS(23)), FLOATS)

@@ -39,7 +39,7 @@ class ReferenceBackend:
         return self._decoder.logits(ops).values[:, : self._spec.token_count]
 
     def submit(self, batch: Batch) -> Callable[[], Samples]:
-        samples = sample(self.logits(batch), batch.table, batch.sampled())
+        samples = sample(self.logits(batch), batch.table, batch.sampled(), batch.masks)
         return lambda: samples
 
     def _pack(self, projection: Projection) -> Projection:

@@ -1,27 +1,33 @@
-"""The sampler's specification: bias, penalties, temperature, top-k, top-p, min-p, Gumbel-max."""
+"""The sampler's specification: mask, bias, penalties, temperature, top-k, top-p, min-p, noise."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from engine.batch import NO_SAMPLE, Samples, SequenceTable, Tokens
+from engine.batch import NO_SAMPLE, Masks, Samples, SequenceTable, Tokens
 from engine.model.noise import GREEDY_BELOW, NOISE_RANGE, noise_bits
 
 
-def sample(logits: Tensor, table: SequenceTable, sampled: Tokens) -> Samples:
+def sample(
+    logits: Tensor, table: SequenceTable, sampled: Tokens, masks: Masks | None = None
+) -> Samples:
     """Draws from `logits`, (samples, token_count), the token after each of `sampled`."""
     samples = Samples.empty(len(logits))
     for index, (row, position) in enumerate(zip(*sampled, strict=True)):
-        raw = logits[index]
-        if not raw.isfinite().all():
+        raw, settings = logits[index], table.sampling[row]
+        allowed = _apply_mask(raw, masks, index)
+        if not raw.isfinite().all() or not allowed.isfinite().any():
             samples.tokens[index] = NO_SAMPLE
             continue
-        scores = final_scores(raw, table, row, position)
-        settings = table.sampling[row]
-        if settings["temperature"] >= GREEDY_BELOW:
-            scores = scores + _gumbel(int(settings["noise_key"]), int(position), raw)
-        samples.tokens[index] = token = int(scores.argmax())
+        if position + 1 < settings["prompt_length"]:
+            token = int(table.tokens[row, position + 1])
+        else:
+            scores = final_scores(allowed, table, row, position)
+            if settings["temperature"] >= GREEDY_BELOW:
+                scores = scores + _gumbel(int(settings["noise_key"]), int(position), raw)
+            token = int(scores.argmax())
+        samples.tokens[index] = token
 
         if (width := int(settings["top_logprobs"])) >= 0:
             logprobs = raw.log_softmax(dim=0)
@@ -50,6 +56,14 @@ def final_scores(logits: Tensor, table: SequenceTable, row: int, position: int) 
     if settings["min_p"] > 0:
         floor = max(floor, math.log(settings["min_p"]))
     return scores.masked_fill(scores < floor, -math.inf)
+
+
+def _apply_mask(logits: Tensor, masks: Masks | None, index: int) -> Tensor:
+    if masks is None or masks.of_sample[index] < 0:
+        return logits
+    words = torch.as_tensor(masks.bits[masks.of_sample[index]], device=logits.device)
+    tokens = torch.arange(len(logits), device=logits.device)
+    return logits.masked_fill((words[tokens // 32] >> tokens % 32) & 1 == 0, -math.inf)
 
 
 def _penalize(logits: Tensor, table: SequenceTable, row: int, position: int) -> Tensor:

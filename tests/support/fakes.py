@@ -1,0 +1,94 @@
+"""A back end whose every token depends on all that its cache holds, and an oracle for it."""
+
+import zlib
+
+import numpy as np
+
+from engine.batch import BLOCK_SIZE, IN_FLIGHT, Samples
+
+VOCABULARY = 50
+
+
+def fingerprint(context):
+    return zlib.crc32(np.array(context, np.int64).tobytes()) % 2**20
+
+
+def next_token(context, key, allowed):
+    return allowed[(fingerprint(context) + key) % len(allowed)]
+
+
+def mask_tokens(mask):
+    return np.unpackbits(mask.view(np.uint8), bitorder="little")[:VOCABULARY].nonzero()[0].tolist()
+
+
+class Alternating:
+    """A grammar: odd and even tokens in turn, and complete after `length` of them."""
+
+    def __init__(self, length):
+        self.length, self.seen = length, 0
+
+    def allows(self, token):
+        return token % 2 == self.seen % 2
+
+    def fill_mask(self, mask):
+        mask.view(np.uint8)[:] = 0x55 << self.seen % 2
+
+    def advance(self, token):
+        assert self.allows(token)
+        self.seen += 1
+        return "stop" if self.seen == self.length else None
+
+    def retreat(self, tokens):
+        self.seen -= tokens
+
+    def forced(self):
+        return []
+
+
+def solo(request, grammar_length=None):
+    """The tokens and finish reason that a request gives with no scheduler at all."""
+    output = []
+    while len(output) < request.max_tokens:
+        allowed = range(VOCABULARY)
+        if grammar_length:
+            allowed = range(len(output) % 2, VOCABULARY, 2)
+        elif len(output) < request.min_tokens:
+            allowed = [token for token in allowed if token not in request.stop_tokens]
+        output.append(next_token(request.prompt + output, request.sampling.noise_key, allowed))
+        if output[-1] in request.stop_tokens or len(output) == grammar_length:
+            return output, "stop"
+    return output, "length"
+
+
+class FakeBackend:
+    """Its cache holds the tokens themselves, so a wrong block gives a wrong answer."""
+
+    prefill_tokens = 256
+
+    def __init__(self, steps_in_flight=1):
+        self.steps_in_flight = steps_in_flight
+        self.step_sizes = []
+
+    def prepare(self, table, blocks):
+        self.pool = np.full((blocks, BLOCK_SIZE), -7)
+        self.last_sample = {}
+
+    def submit(self, batch):
+        table, (rows, positions) = batch.table, batch.computed()
+        self.step_sizes.append(len(rows))
+        tokens = table.tokens[rows, positions]
+        in_flight = tokens == IN_FLIGHT
+        assert not set(rows[in_flight]) & set(batch.admitted)
+        tokens[in_flight] = [self.last_sample[row] for row in rows[in_flight]]
+        self.pool[table.blocks[rows, positions // BLOCK_SIZE], positions % BLOCK_SIZE] = tokens
+
+        samples = Samples.empty(batch.sample_counts.sum())
+        for index, (row, position) in enumerate(zip(*batch.sampled(), strict=True)):
+            context = self.pool[table.blocks[row]].ravel()[: position + 1]
+            allowed = range(VOCABULARY)
+            if batch.masks and batch.masks.of_sample[index] >= 0:
+                allowed = mask_tokens(batch.masks.bits[batch.masks.of_sample[index]])
+            token = next_token(context, int(table.sampling[row]["noise_key"]), allowed)
+            samples.tokens[index] = self.last_sample[row] = token
+            samples.logprobs[index] = fingerprint(context)
+        return lambda: samples
