@@ -1,0 +1,1 @@
+"""Comparisons with other inference servers. Not part of the wheel."""
