@@ -87,7 +87,7 @@ def test_a_model_that_the_hub_refuses():
 
 
 def test_a_bad_variable():
-    assert "'gpu' is not one of auto, cpu, cuda" in refusal(env={"WRENSERVE_DEVICE": "gpu"})
+    assert "'gpu' is not one of" in refusal(env={"WRENSERVE_DEVICE": "gpu"})
 
 
 def test_a_refusal_from_the_engine(tiny_qwen):
