@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -51,15 +52,18 @@ class EngineClient:
                 metrics.queue_time.observe(max(report.began_at - stream.submitted_at, 0))
                 if stream.counts_prompt:
                     metrics.observe_prompt(len(stream.request.prompt), cached_tokens)
+        previous_at = []  # nearly all the same, so each distinct gap is observed once
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             if stream := streams.get(request_id):
                 if stream.tokens:
-                    metrics.inter_token.observe(now - stream.last_token_at)
+                    previous_at.append(stream.last_token_at)
                 else:
                     metrics.first_token.observe(now - stream.arrived_at)
                 stream.last_token_at = now
                 stream.tokens.append(token)
                 stream.changed.set()
+        for then, times in Counter(previous_at).items():
+            metrics.inter_token.observe(now - then, times)
         for request_id, logprobs in report.logprobs.items():
             if stream := streams.get(request_id):
                 stream.logprobs += logprobs

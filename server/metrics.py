@@ -1,10 +1,15 @@
 """Prometheus metrics. Those that vLLM also has bear its names, so that its dashboards work."""
 
 import time
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Info, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from engine.messages import Load, Ready, StepReport
 
@@ -13,7 +18,27 @@ _SECONDS = [round(m * 10.0**e, 6) for e in range(-4, 3) for m in (1, 1.5, 2, 3, 
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
 _RATE_WINDOW = 5.0  # seconds
 
-Metric = TypeVar("Metric", Counter, Gauge, Histogram)
+Metric = TypeVar("Metric", Counter, Gauge)
+
+
+class Histogram:
+    """Unlike the library's, it takes many equal values at once: one gap for a whole batch."""
+
+    def __init__(self, name: str, meaning: str, labels: dict[str, str], bounds: list[Any]) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self._bounds = [*bounds, float("inf")]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=list(self._labels))
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        family.add_metric(list(self._labels.values()), list(buckets), self._sum)
+        yield family
 
 
 class Metrics:
@@ -28,7 +53,9 @@ class Metrics:
             return self._add(Counter, name, meaning, labels)
 
         def histogram(name: str, meaning: str, buckets: list[Any] = _SECONDS) -> Histogram:
-            return self._add(Histogram, name, meaning, {}, buckets=buckets)
+            made = Histogram(name, meaning, self._labels, buckets)
+            self._registry.register(made)
+            return made
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
         self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
@@ -97,12 +124,10 @@ class Metrics:
             self._output_sizes.observe(tokens)
             self._whole.observe(seconds)
 
-    def _add(
-        self, kind: type[Metric], name: str, meaning: str, labels: dict[str, str], **options: Any
-    ) -> Metric:
+    def _add(self, kind: type[Metric], name: str, meaning: str, labels: dict[str, str]) -> Metric:
         labels = self._labels | labels
         if name not in self._families:
-            self._families[name] = kind(name, meaning, labels, registry=self._registry, **options)
+            self._families[name] = kind(name, meaning, labels, registry=self._registry)
         metric: Metric = self._families[name].labels(**labels)
         return metric
 

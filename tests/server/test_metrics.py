@@ -4,8 +4,10 @@ import json
 import socket
 
 import httpx
+import prometheus_client
 import pytest
 
+from server.metrics import Histogram
 from tests.support.serving import wait_for
 
 
@@ -55,3 +57,15 @@ def test_a_hang_up_frees_its_work(smol_server, stream):
     assert smol_server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 3
     assert smol_server.metric("vllm:generation_tokens_total") - tokens < 3 * 1000
     assert "Traceback" not in smol_server.log.read_text()
+
+
+def test_a_histogram_reads_as_the_librarys_does():
+    bounds, labels = [0.001, 1, 2_000_000], {"engine": "0"}
+    ours = Histogram("gap", "Gaps.", labels, bounds)
+    theirs = prometheus_client.Histogram("gap", "Gaps.", labels, registry=None, buckets=bounds)
+    for value, times in ((0, 1), (1, 3), (1.5, 2), (1e9, 1)):
+        ours.observe(value, times)
+        for _ in range(times):
+            theirs.labels(**labels).observe(value)
+    [expected], [family] = theirs.collect(), ours.collect()
+    assert family.samples == [each for each in expected.samples if each.name != "gap_created"]
