@@ -8,14 +8,19 @@ import sys
 from engine.channel import Channel
 from engine.config import EngineConfig, StartupError
 from engine.messages import Failed, Progress
-from engine.startup import start_engine
+from engine.startup import Loader, start_engine
 
 
-def main(channel: Channel) -> None:
+def main(load: Loader | None = None) -> None:
+    with contextlib.suppress(ConnectionError):
+        _serve(Channel(socket.socket(fileno=int(sys.argv[1]))), load)
+
+
+def _serve(channel: Channel, load: Loader | None) -> None:
     [config] = channel.receive(wait=True)
     assert isinstance(config, EngineConfig)
     try:
-        engine, ready = start_engine(config, lambda stage: channel.send(Progress(stage)))
+        engine, ready = start_engine(config, lambda stage: channel.send(Progress(stage)), load)
     except StartupError as error:
         channel.send(Failed(str(error)))
         return
@@ -25,5 +30,4 @@ def main(channel: Channel) -> None:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(ConnectionError):
-        main(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    main()

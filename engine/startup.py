@@ -6,6 +6,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from engine import gpu
+from engine.backends.reference.backend import ReferenceBackend
 from engine.batch import BLOCK_SIZE, Backend, SequenceTable, blocks_for
 from engine.config import EngineConfig, StartupError
 from engine.loop import Engine
@@ -19,16 +21,35 @@ _HOST_RESERVE = _GIB  # for the API process, activations and logits
 # The prefix cache grows until the pool is full, so an unasked-for pool must stay modest.
 _DEFAULT_HOST_POOL = 4 * _GIB
 
+Loader = Callable[[EngineConfig, Checkpoint, torch.device, int], Backend]
 
-def start_engine(config: EngineConfig, announce: Callable[[str], None]) -> tuple[Engine, Ready]:
+
+def start_engine(
+    config: EngineConfig, announce: Callable[[str], None], load: Loader | None = None
+) -> tuple[Engine, Ready]:
+    """Raises StartupError. `load` makes the back end, in place of the device's own."""
+    try:
+        return _start(config, announce, load or _load_backend)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "The GPU has too little free memory for this model. Stop what else uses it, lower "
+            "--max-num-seqs or --max-model-len, or use --device cpu."
+        ) from None
+
+
+def _start(
+    config: EngineConfig, announce: Callable[[str], None], load: Loader
+) -> tuple[Engine, Ready]:
     device = _choose_device(config)
     threads = config.threads or usable_cores()
     torch.set_num_threads(threads)
 
-    announce("Loading weights")
+    checking = " and checking kernels (the first start compiles them)" * (device.type == "cuda")
+    announce(f"Loading weights{checking}")
     with Checkpoint(Path(config.folder), config.spec) as checkpoint:
-        backend = _load_backend(config, checkpoint, device, threads)
-    blocks, max_model_len = size_pool(config, backend.block_bytes, *_pool_budget(config, device))
+        backend = load(config, checkpoint, device, threads)
+    budget = _pool_budget(config, backend, device)
+    blocks, max_model_len = size_pool(config, backend.block_bytes, *budget)
 
     announce("Preparing kernels (the first start compiles them)")
     table = SequenceTable.empty(config.max_num_seqs, max_model_len)
@@ -81,11 +102,10 @@ def size_pool(config: EngineConfig, block_bytes: int, usual: int, most: int) -> 
     return blocks, min(length, blocks * BLOCK_SIZE)
 
 
-def _pool_budget(config: EngineConfig, device: torch.device) -> tuple[int, int]:
+def _pool_budget(config: EngineConfig, backend: Backend, device: torch.device) -> tuple[int, int]:
     """The usual and the greatest size of the pool in bytes, now that the weights are loaded."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        most = free - int(total * (1 - config.gpu_memory_utilization))
+        most = gpu.pool_bytes(config, backend, device)
         return most, most
     most = usable_memory() - psutil.Process().memory_info().rss - _HOST_RESERVE
     return min(_DEFAULT_HOST_POOL, most // 2), most
@@ -105,11 +125,11 @@ def _choose_device(config: EngineConfig) -> torch.device:
 def _load_backend(
     config: EngineConfig, checkpoint: Checkpoint, device: torch.device, threads: int
 ) -> Backend:
-    # Imported here, so that a process pays only for the compiler that it uses.
-    if device.type == "cpu" and config.backend == "auto":
+    if device.type == "cuda":
+        return gpu.load_backend(config, checkpoint, device)
+    if config.backend == "auto":
+        # Imported here, so that a process pays only for the compiler that it uses.
         from engine.backends.cpu.backend import CpuBackend
 
         return CpuBackend(checkpoint, threads)
-    from engine.backends.reference.backend import ReferenceBackend
-
     return ReferenceBackend(checkpoint, device)

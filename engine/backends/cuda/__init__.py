@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs, replayed as one CUDA graph for each step."""

@@ -1,0 +1,70 @@
+"""How work is cut for the GPU. Every number here is a matter of speed alone."""
+
+from math import gcd
+from typing import NamedTuple
+
+import triton
+
+from engine.backends.cuda.packing import ALIGNMENT, Packed
+from engine.config import ModelSpec
+from engine.model.ops import Role
+
+# Up to here a step is bound by launches, and each product does its own norm or residual add.
+# Above, a norm is worth doing once, and cuBLAS splits the long, thin products better.
+FUSED_TOKENS = 16
+SLICE = 256  # samples whose logits exist at one time; also the step between large buckets
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def buckets(most_tokens: int) -> list[int]:
+    """The token counts that have a graph. Each is a multiple of its tiles' rows."""
+    sizes = [1, FUSED_TOKENS, 64, 128, 192, *range(SLICE, most_tokens + SLICE, SLICE)]
+    return sizes[: 1 + sum(size < most_tokens for size in sizes)]
+
+
+def product_tile(weight: Packed, tokens: int) -> Tile:
+    """Narrow layers get narrow tiles, so that most multiprocessors have one."""
+    inputs, role = weight.matrix.shape[1], weight.role
+    wide = role in (Role.GATE_UP, Role.VOCABULARY)
+    if tokens == 1:
+        depth = triton.next_power_of_2(inputs)
+        columns = min(max((16384 if wide else 8192) // depth, 4), ALIGNMENT)
+        return Tile(1, columns, depth, min(max(columns * depth // 4096, 4), 32), 1)
+    if role in (Role.ATTENTION_OUT, Role.DOWN):
+        return Tile(16, 16, gcd(inputs, 256), 4, 5)
+    if tokens <= FUSED_TOKENS:
+        return Tile(16, 64 if wide else 32, 128, 4, 4)
+    if tokens >= (SLICE if wide else 4 * SLICE):
+        return Tile(128, 128, 64, 4 if wide else 8, 3)
+    return Tile(64, 128, 64, 4, 4) if wide else Tile(64, 64, 128, 4, 3)
+
+
+def attention_tile(spec: ModelSpec) -> int:
+    """Pairs of a token and a query head. Decoding wastes most, and is still bound by memory."""
+    return max(64, int(triton.next_power_of_2(spec.heads // spec.kv_heads)))
+
+
+def attention_stages(spec: ModelSpec) -> int:
+    """As many as fit 99 KiB. Two go to each block loaded ahead, since its address is a load too."""
+    return 5 if spec.head_size <= 64 else 3 if spec.head_size <= 128 else 1
+
+
+def run_length(spec: ModelSpec) -> int:
+    return attention_tile(spec) // (spec.heads // spec.kv_heads)
+
+
+def context_splits(tokens: int) -> int:
+    """Into how many parts a bucket can divide each context. A large one fills the GPU anyway."""
+    return 32 if tokens == 1 else 8 if tokens <= SLICE else 1
+
+
+def worth_splitting(longest: int, total: int, multiprocessors: int) -> bool:
+    """Whether the longest run would outlast the rest by more than a merge costs. In blocks."""
+    return longest > 6 + 2 * total / multiprocessors
