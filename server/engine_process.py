@@ -17,10 +17,11 @@ class EngineProcess(asyncio.Protocol):
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
+        module = os.environ.get("WRENSERVE_ENGINE_MODULE", "engine")  # benchmarks have their own
         with theirs:
             self._process = subprocess.Popen(
                 # -P: a user's own engine.py in the working directory must not be imported.
-                [sys.executable, "-P", "-m", "engine", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the server, which finishes its answers

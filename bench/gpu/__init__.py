@@ -1,0 +1,1 @@
+"""Checks and measures the GPU back end: `python -m bench.gpu`."""
