@@ -1,5 +1,11 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers does
 
 from tests.support.checkpoints import SMOL, write_checkpoint
 from tests.support.serving import running_server

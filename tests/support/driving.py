@@ -34,7 +34,7 @@ def logits_of(backend, tokens, last, chunk=100):
     for start in range(0, len(tokens), chunk):
         end = min(start + chunk, len(tokens))
         sampled = np.clip(end - (len(tokens) - last), 0, end - start)
-        batch = Batch(table, *(np.array([n]) for n in (1, start, end, sampled)), admitted=[])
+        batch = Batch(table, *(np.array([n]) for n in (1, start, end, sampled)), [1] * (not start))
         logits.append(torch.as_tensor(backend.logits(batch)))
     return torch.cat(logits)
 
