@@ -141,6 +141,18 @@ class Samples(NamedTuple):
         return Logprobs(float(self.logprobs[index]), *top)
 
 
+class Guesses(NamedTuple):
+    """A draft model's samples."""
+
+    tokens: list[int]
+    leads: list[float]  # over the runner-up, in logits
+    seconds: float
+
+
+# Runs a batch through a cheaper model. It may write the cache, since each position is run again.
+DraftModel = Callable[[Batch], Guesses]
+
+
 class Backend(Protocol):
     """Runs the decoder and the sampler. It has its weights; its KV pool comes with `prepare`."""
 
@@ -148,6 +160,8 @@ class Backend(Protocol):
     block_bytes: int
     prefill_tokens: int  # what a step may compute beyond one token for each sequence
     steps_in_flight: int
+    repeatable: bool  # whether a token's bits are the same in any batch
+    draft_model: DraftModel | None
 
     def prepare(self, table: SequenceTable, blocks: int) -> None:
         """Allocates the pool, and whatever else depends on the limits."""

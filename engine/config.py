@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Device = Literal["auto", "cpu", "cuda"]
 BackendChoice = Literal["auto", "reference"]
+Quantization = Literal["int8"]
 
 
 class StartupError(Exception):
@@ -41,4 +42,6 @@ class EngineConfig(Struct, frozen=True, kw_only=True, tag=True):
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     threads: int | None = None
+    quantization: Quantization | None = None
+    drafts: bool = True
     gpu_memory_utilization: float = 0.9

@@ -17,6 +17,7 @@ class Engine:
         self.scheduler = scheduler
         self._backend = backend
         self._in_flight: deque[tuple[Step, Callable[[], Samples], float]] = deque()
+        self._last_end = 0.0  # of a step
 
     @property
     def idle(self) -> bool:
@@ -25,15 +26,18 @@ class Engine:
     def step(self) -> StepReport:
         """Submits as many steps as the back end takes, then commits the oldest."""
         while len(self._in_flight) < self._backend.steps_in_flight:
-            began_at = time.monotonic()
             step = self.scheduler.schedule()
             if step is None:
                 break
+            began_at = time.monotonic()
             self._in_flight.append((step, self._backend.submit(step.batch), began_at))
         if not self._in_flight:
             return StepReport(load=self.scheduler.load)
         step, wait, began_at = self._in_flight.popleft()
-        report = self.scheduler.commit(step, wait())
+        samples, previous_end = wait(), self._last_end
+        self._last_end = time.monotonic()
+        self.scheduler.pace.observe(step.batch, self._last_end - max(began_at, previous_end))
+        report = self.scheduler.commit(step, samples)
         report.began_at = began_at
         return report
 

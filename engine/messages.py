@@ -37,6 +37,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0  # stop tokens are masked until then; not together with a grammar
     prompt_logprobs: bool = False  # needs `sampling.top_logprobs`
+    prediction: list[int] = []  # tokens that the answer will probably resemble
     cache_salt: bytes = b""  # only requests with the same salt share a prefix
 
 
@@ -100,6 +101,9 @@ class StepReport(Struct, kw_only=True, tag=True):
     logprobs: dict[int, list[Logprobs]] = {}
     started: dict[int, int] = {}  # prompt tokens found in the cache
     finished: dict[int, FinishReason] = {}
+    drafted: int = 0
+    accepted: int = 0
+    predicted: dict[int, tuple[int, int]] = {}  # drafts from `prediction`: accepted, rejected
     load: Load = Load()
     began_at: float = 0.0  # time.monotonic(), which processes on one host share
 

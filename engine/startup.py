@@ -41,6 +41,11 @@ def _start(
     config: EngineConfig, announce: Callable[[str], None], load: Loader
 ) -> tuple[Engine, Ready]:
     device = _choose_device(config)
+    if config.quantization and (device.type != "cpu" or config.backend != "auto"):
+        raise StartupError(
+            "--quantization int8 runs only on the CPU's own kernels. "
+            "Leave it out, or use it with --device cpu and without --backend."
+        )
     threads = config.threads or usable_cores()
     torch.set_num_threads(threads)
 
@@ -54,7 +59,7 @@ def _start(
     announce("Preparing kernels (the first start compiles them)")
     table = SequenceTable.empty(config.max_num_seqs, max_model_len)
     backend.prepare(table, blocks)
-    scheduler = Scheduler(table, blocks, config.spec.token_count, backend.prefill_tokens)
+    scheduler = Scheduler(table, blocks, config.spec, backend, config.drafts)
     engine = Engine(scheduler, backend)
     engine.scheduler.add(Request(id=-1, prompt=[0], max_tokens=1))
     while not engine.idle:
@@ -131,5 +136,5 @@ def _load_backend(
         # Imported here, so that a process pays only for the compiler that it uses.
         from engine.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(checkpoint, threads)
+        return CpuBackend(checkpoint, threads, config.quantization == "int8", config.drafts)
     return ReferenceBackend(checkpoint, device)

@@ -21,6 +21,8 @@ class TokenStream:
     submitted_at: float = field(default_factory=time.monotonic)
     last_token_at: float = 0.0
     cached_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -67,6 +69,10 @@ class EngineClient:
         for request_id, logprobs in report.logprobs.items():
             if stream := streams.get(request_id):
                 stream.logprobs += logprobs
+        for request_id, (accepted, rejected) in report.predicted.items():
+            if stream := streams.get(request_id):
+                stream.accepted_prediction_tokens += accepted
+                stream.rejected_prediction_tokens += rejected
         for request_id, reason in report.finished.items():
             self._finish(request_id, reason)
 

@@ -46,6 +46,8 @@ def _load_and_serve(
         max_model_len=settings.max_model_len,
         kv_cache_tokens=settings.kv_cache_tokens,
         threads=settings.threads,
+        quantization=settings.quantization,
+        drafts=settings.drafts,
         gpu_memory_utilization=settings.gpu_memory_utilization,
     )
     with console.status(""):  # a spinner, on a terminal only

@@ -62,6 +62,8 @@ class Metrics:
         self._prefix_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self._prefix_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache.")
         self._preemptions = counter("vllm:num_preemptions", "Sequences sent back to the queue.")
+        self._drafted = counter("vllm:spec_decode_num_draft_tokens", "Drafts checked.")
+        self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Drafts kept.")
         self._finished = {
             reason: counter("vllm:request_success", "Choices ended.", finished_reason=reason)
             for reason in ("stop", "length", "abort", "error")
@@ -109,6 +111,9 @@ class Metrics:
         self._preemptions.inc(report.load.preemptions - self._load.preemptions)
         self._load = report.load
         self._output_tokens.inc(len(report.tokens))
+        if report.drafted:
+            self._drafted.inc(report.drafted)
+            self._accepted.inc(report.accepted)
         self._recent.append((time.monotonic(), len(report.tokens)))
         self._forget_old_steps()
 

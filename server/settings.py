@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from engine.config import BackendChoice, Device
+from engine.config import BackendChoice, Device, Quantization
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 
@@ -33,6 +33,10 @@ class Settings:
     backend: Annotated[
         BackendChoice, Option(help="reference runs plain torch, not the tuned kernels.")
     ] = "auto"
+    quantization: Annotated[
+        Quantization | None, Option(help="Round the weights at load, on the CPU.")
+    ] = None
+    drafts: Annotated[bool, Option(help="Speculative decoding. It never changes an answer.")] = True
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, max=2**31, help="Otherwise sized from the memory.")
     ] = None

@@ -38,4 +38,5 @@ def _fill(sequence: Sequence, position: int, masks: Ints) -> None:
     for draft, mask in zip(sequence.tokens[position:].flat, masks[1:], strict=False):
         grammar.advance(int(draft))
         grammar.fill_mask(mask)
-    grammar.retreat(len(masks) - 1)
+    if len(masks) > 1:
+        grammar.retreat(len(masks) - 1)

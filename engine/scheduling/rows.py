@@ -31,7 +31,10 @@ class Rows:
         self.masked_until = np.zeros(size, np.int64)  # the first position that any token may take
         self.published = np.zeros(size, np.int64)  # blocks
         self.watched = np.zeros(size, np.bool_)  # every sample is an event
-        self.lockstep = np.zeros(size, np.bool_)  # a step needs the previous one's token
+        # With a grammar or with drafts, a step needs the previous one's token on the host.
+        self.guided = np.zeros(size, np.bool_)
+        self.drafting = np.zeros(size, np.bool_)
+        self.predicted = np.zeros(size, np.bool_)
         # How many sequences each token would end. The last entry is NO_SAMPLE's.
         self.enders = np.zeros(token_count + 1, np.int64)
         self.enders[-1] = 1
@@ -106,8 +109,9 @@ class Rows:
         self.first_sampled[row] = sequence.unreported
         masked_tokens = request.max_tokens if sequence.grammar else request.min_tokens
         self.masked_until[row] = len(request.prompt) + masked_tokens if masked_tokens else 0
-        self.lockstep[row] = sequence.grammar is not None
-        self.watched[row] = self.lockstep[row] or request.sampling.top_logprobs is not None
+        self.guided[row], self.drafting[row] = sequence.grammar is not None, False
+        self.watched[row] = self.guided[row] or request.sampling.top_logprobs is not None
+        self.predicted[row] = bool(request.prediction)
         self.enders[list(request.stop_tokens)] += 1
 
     def _attach(self, row: int, blocks: list[int]) -> None:

@@ -1,7 +1,8 @@
 """Continuous batching without phases.
 
 A running sequence has known tokens and scheduled tokens, and each step lets the second catch up
-with the first. Chunked prefill, cache hits, decoding and resuming are all that one case.
+with the first. Chunked prefill, cache hits, decoding, resuming and checking drafts are all that
+one case.
 """
 
 from collections import OrderedDict
@@ -9,12 +10,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.batch import BLOCK_SIZE, IN_FLIGHT, NO_SAMPLE, Batch, Ints, Samples, SequenceTable
+from engine.batch import (
+    BLOCK_SIZE,
+    IN_FLIGHT,
+    NO_SAMPLE,
+    Backend,
+    Batch,
+    Ints,
+    Samples,
+    SequenceTable,
+)
+from engine.config import ModelSpec
 from engine.messages import FinishReason, Load, Request, StepReport
+from engine.scheduling.acceptance import Source
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.drafts import Draft, Drafter
 from engine.scheduling.masks import token_masks
+from engine.scheduling.pace import Pace, Work
 from engine.scheduling.rows import Rows
 from engine.scheduling.sequence import Grammar, Sequence
+
+_STEP_SECONDS = 0.17
+_FEWEST_PREFILL_TOKENS = 24  # however slow the step is already
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +41,20 @@ class Step:
     batch: Batch
     serials: Ints  # a row whose serial has changed since was aborted, preempted or finished
     started: dict[int, int]
+    drafts: dict[int, Draft]
 
 
 class Scheduler:
     """First come, first served. When blocks run out the newest yields, so the oldest advances."""
 
     def __init__(
-        self, table: SequenceTable, blocks: int, token_count: int, prefill_tokens: int
+        self, table: SequenceTable, blocks: int, spec: ModelSpec, backend: Backend, drafts: bool
     ) -> None:
-        self._running = Rows(table, BlockPool(blocks), token_count)
+        self.pace = Pace(spec)
+        self._running = Rows(table, BlockPool(blocks), spec.token_count)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id
-        self._prefill_tokens = prefill_tokens
+        self._drafter = Drafter(self._running, self.pace, backend) if drafts else None
+        self._prefill_tokens = backend.prefill_tokens
         self._preemptions = 0
 
     @property
@@ -64,20 +84,21 @@ class Scheduler:
         if not len(rows):
             return None
 
-        # One token each; what more they want comes out of the budget, oldest first.
         starts, known = running.scheduled[rows], running.known[rows]
-        wanted = known - starts - 1
-        budget_left = np.maximum(self._prefill_tokens - (wanted.cumsum() - wanted), 0)
-        ends = starts + 1 + np.minimum(wanted, budget_left)
+        ends = self._chunk(starts, known)
+        caught_up, drafts = ends == known, {}
+        if self._drafter:
+            drafts = self._drafter.propose(rows, starts, ends, len(rows) + self._prefill_tokens)
+        if drafts:
+            ends += [len(drafts[row].kinds) if row in drafts else 0 for row in rows.tolist()]
         sample_counts = np.maximum(ends - np.maximum(starts, running.first_sampled[rows]), 0)
         masks = token_masks(running, rows, ends, sample_counts)
 
-        caught_up = ends == known
         running.scheduled[rows] = ends
-        running.known[rows] = known + caught_up
+        running.known[rows] = np.where(caught_up, ends + 1, known)
         running.table.tokens[rows[caught_up], ends[caught_up]] = IN_FLIGHT
         batch = Batch(running.table, rows, starts, ends, sample_counts, admitted, masks)
-        return Step(batch, running.serial[rows], started)
+        return Step(batch, running.serial[rows], started, drafts)
 
     def commit(self, step: Step, samples: Samples) -> StepReport:
         """Takes in a step's results. Steps are committed in the order they were scheduled."""
@@ -103,7 +124,13 @@ class Scheduler:
             running.publish(int(rows[index]), int(ends[index]))
         for index in eventful.nonzero()[0].tolist():
             own = range(sample_ends[index] - counts[index], sample_ends[index])
-            self._commit_row(int(rows[index]), int(ends[index]), samples, own, report)
+            row = int(rows[index])
+            position, reason = self._take_samples(row, int(ends[index]), samples, own, report)
+            if row in step.drafts:
+                self._settle(step.drafts[row], position, report)
+            running.publish(row, position)
+            if reason:
+                report.finished[running.release(row).request.id] = reason
         report.load = self.load
         return report
 
@@ -111,9 +138,23 @@ class Scheduler:
         """Running rows, oldest first, less those that wait for a step in flight."""
         running = self._running
         ready = running.known < running.limit
-        ready &= ~running.lockstep | (running.known == running.committed)
+        ready &= ~(running.guided | running.drafting) | (running.known == running.committed)
         rows: Ints = running.order[ready[running.order]]
         return rows
+
+    def _chunk(self, starts: Ints, known: Ints) -> Ints:
+        """One token for each row; what more they want comes out of a budget, oldest first."""
+        wanted = known - starts - 1
+        if not wanted.any():
+            return known.copy()
+        budget = self._prefill_tokens
+        if not wanted.all():  # streams are waiting for this step, so it is bounded in time too
+            spare = _STEP_SECONDS - self.pace.seconds(Work.of(starts, starts + 1))
+            each = self.pace.token_seconds(budget, int(starts[wanted > 0].max()) + budget // 2)
+            budget = min(budget, max(int(spare / each), _FEWEST_PREFILL_TOKENS))
+        budget_left = np.maximum(budget - (wanted.cumsum() - wanted), 0)
+        ends: Ints = starts + 1 + np.minimum(wanted, budget_left)
+        return ends
 
     def _grow(self) -> None:
         """Gives a block to each sequence that has filled its last one."""
@@ -149,10 +190,10 @@ class Scheduler:
         self._waiting.move_to_end(sequence.request.id, last=False)
         self._preemptions += 1
 
-    def _commit_row(
+    def _take_samples(
         self, row: int, end: int, samples: Samples, own: range, report: StepReport
-    ) -> None:
-        """Goes through the samples of a row that has more to it than one ordinary token."""
+    ) -> tuple[int, FinishReason | None]:
+        """For a row with more to it than one ordinary token. Gives the last position taken."""
         running = self._running
         sequence = running.sequences[row]
         request, width = sequence.request, sequence.request.sampling.top_logprobs
@@ -167,13 +208,24 @@ class Scheduler:
             sequence.unreported = position
             if position < len(request.prompt):
                 continue
-            sequence.tokens[position] = token
+            drafted, sequence.tokens[position] = sequence.tokens[position], token
             running.committed[row] = position + 1
             report.ids.append(request.id)
             report.tokens.append(token)
-            if reason := sequence.accept(token, position):
+            if (reason := sequence.accept(token, position)) or token != drafted:
                 break
+        return position, reason
 
-        running.publish(row, position)
-        if reason:
-            report.finished[running.release(row).request.id] = reason
+    def _settle(self, draft: Draft, position: int, report: StepReport) -> None:
+        """Forgets what was computed past the first wrong draft, which stood at `position`."""
+        assert self._drafter is not None
+        self._running.scheduled[draft.row], self._running.known[draft.row] = position, position + 1
+        accepted = position - draft.start
+        self._drafter.acceptance.record(draft.kinds, accepted)
+        report.drafted += len(draft.kinds)
+        report.accepted += accepted
+        predicted = [
+            i < accepted for i, k in enumerate(draft.kinds) if k.source is Source.PREDICTION
+        ]
+        if predicted:
+            report.predicted[draft.sequence.request.id] = sum(predicted), predicted.count(False)

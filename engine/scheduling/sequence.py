@@ -7,6 +7,7 @@ import numpy as np
 
 from engine.batch import BLOCK_SIZE, Ints
 from engine.messages import FinishReason, Request
+from engine.scheduling.lookup import Lookup
 
 
 class Grammar(Protocol):
@@ -35,6 +36,7 @@ class Sequence:
         self.tokens: Ints = np.array(request.prompt, np.int32)
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []
+        self.lookup = Lookup(request)
         self.started = False
         # The first position whose sample is still to be reported.
         self.unreported = 0 if request.prompt_logprobs else len(request.prompt) - 1

@@ -22,7 +22,8 @@ def test_on_avx2():
     target = python("-c", "from engine.backends.cpu.target import *; print(INSTRUCTION_SET)")
     assert target.stdout == "AVX2\n"
     files = (
-        Path(__file__).with_name(f"test_{n}.py") for n in ("parity", "repeatability", "sampling")
+        Path(__file__).with_name(f"test_{n}.py")
+        for n in ("parity", "repeatability", "sampling", "quantized")
     )
     tests = python(
         "-m", "pytest", "-q", "-m", "not large", "-k", "not reference] and not -reference", *files

@@ -63,6 +63,33 @@ def test_when_preempted(tiny_qwen, alone):
     assert engine.scheduler.load.preemptions > 0
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_with_drafts(tiny_qwen, alone, rows):
+    engine = make_engine(load_backend("cpu", tiny_qwen, drafts=True), rows=rows, drafts=True)
+    outputs = generate(engine, *requests())
+    assert outputs.accepted > 12 * 70 / 3
+    assert_same(outputs, alone)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_when_prefixes_are_read_together(tiny_qwen, int8):
+    common = np.random.default_rng(1).integers(300, size=800).tolist()
+    forks = [
+        Request(
+            id=i,
+            prompt=common[:length] + [i] * own,
+            max_tokens=70,
+            sampling=Sampling(top_logprobs=1),
+        )
+        for i, (length, own) in enumerate(
+            [(800, 1), (300, 9), (0, 400), (800, 30), (511, 2), (512, 1), (770, 90)]
+        )
+    ]
+    backend = load_backend("cpu", tiny_qwen, int8=int8)
+    expected = [generate(make_engine(backend), fork) for fork in forks]
+    assert_same(generate(make_engine(backend), *forks), expected)
+
+
 @pytest.mark.parametrize("name", ["reference", "cpu"])
 def test_a_sequence_gone_non_finite_fails_alone_and_leaves_nothing_behind(name, tmp_path):
     folder = write_checkpoint(tmp_path, tie_word_embeddings=False)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from engine.batch import BLOCK_SIZE
 from engine.messages import Request, Sampling
@@ -48,14 +49,20 @@ arrivals = st.fixed_dictionaries(
     rows=st.integers(1, 5),
     prefill_tokens=st.sampled_from([1, 17, 64, 500]),
     steps_in_flight=st.integers(1, 2),
+    drafts=st.sampled_from([None, 0, 5]),
 )
-def test_any_traffic_gives_the_solo_answers(plans, blocks, rows, prefill_tokens, steps_in_flight):
-    backend = FakeBackend(steps_in_flight)
-    engine = make_engine(backend, rows, blocks, 5 * BLOCK_SIZE, prefill_tokens)
+def test_any_traffic_gives_the_solo_answers(
+    plans, blocks, rows, prefill_tokens, steps_in_flight, drafts
+):
+    backend = FakeBackend(steps_in_flight, wrong_guess_every=drafts)
+    engine = make_engine(backend, rows, blocks, 5 * BLOCK_SIZE, prefill_tokens, drafts is not None)
     requests = [
         request(i, text(p["common"]) + text(p["own"], p["variant"]) or [0], **p["fields"])
         for i, p in enumerate(plans)
     ]
+    for i in range(0, len(plans), 2):
+        answer, _ = solo(requests[i], plans[i]["grammar"])
+        requests[i] = replace(requests[i], prediction=[*answer[:20], 1, *answer[22:], 2])
     outputs, aborted = Outputs(), set()
     for step in range(10_000):
         for i, plan in enumerate(plans):

@@ -33,6 +33,8 @@ def test_counters_agree_with_usage(smol_server):
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 128]
     assert added == [2 * usages[0]["prompt_tokens"], 128, 24, 3, 3, 21, 3]
     assert smol_server.metric("wrenserve:generation_tokens_per_second") > 0
+    kept = smol_server.metric("vllm:spec_decode_num_accepted_tokens_total")
+    assert 0 < kept <= smol_server.metric("vllm:spec_decode_num_draft_tokens_total")
     assert smol_server.metric("wrenserve:kv_cache_cached_perc") > 0
     assert smol_server.metric("vllm:cache_config_info", block_size="64") == 1
 

@@ -86,6 +86,17 @@ def test_a_model_that_the_hub_refuses():
     assert "MODEL=" in message
 
 
+def test_int8_is_served_or_refused(tiny_qwen):
+    with running_server(
+        tiny_qwen, "--quantization", "int8", "--served-model-name", "a", "b"
+    ) as server:
+        assert "int8 weights" in server.log.read_text()
+        assert server.chat(model="b", ignore_eos=True).json()["usage"]["completion_tokens"] == 8
+    assert "only on the CPU" in refusal(
+        tiny_qwen, "--quantization", "int8", "--backend", "reference"
+    )
+
+
 def test_a_bad_variable():
     assert "'gpu' is not one of" in refusal(env={"WRENSERVE_DEVICE": "gpu"})
 

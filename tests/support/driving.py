@@ -8,17 +8,35 @@ import torch
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference.backend import ReferenceBackend
 from engine.batch import Batch, SequenceTable, blocks_for
+from engine.config import ModelSpec
 from engine.loop import Engine
 from engine.messages import Request
 from engine.model.checkpoint import Checkpoint
 from engine.scheduling.scheduler import Scheduler
 from tests.support.checkpoints import spec_of
 
+# The scheduler takes from a spec only a bound on token ids, and its first guess of the pace.
+PACING_SPEC = ModelSpec(
+    layers=32,
+    hidden_size=960,
+    mlp_size=2560,
+    heads=15,
+    kv_heads=5,
+    head_size=64,
+    vocab_size=49152,
+    token_count=49152,
+    context_length=8192,
+    norm_epsilon=0,
+    rope_theta=0,
+    qkv_bias=False,
+    tied_head=True,
+)
 
-def load_backend(name, folder, threads=2, token_count=None):
+
+def load_backend(name, folder, threads=2, token_count=None, **options):
     with Checkpoint(folder, spec_of(folder, token_count)) as checkpoint:
         if name == "cpu":
-            return CpuBackend(checkpoint, threads)
+            return CpuBackend(checkpoint, threads, **options)
         return ReferenceBackend(checkpoint, torch.device("cpu"))
 
 
@@ -39,10 +57,13 @@ def logits_of(backend, tokens, last, chunk=100):
     return torch.cat(logits)
 
 
-def make_engine(backend, rows=8, blocks=64, length=1024, prefill_tokens=None, token_count=320):
+def make_engine(backend, rows=8, blocks=64, length=1024, prefill_tokens=None, drafts=False):
     table = SequenceTable.empty(rows, length)
     backend.prepare(table, blocks)
-    scheduler = Scheduler(table, blocks, token_count, prefill_tokens or backend.prefill_tokens)
+    backend.prefill_tokens, most = prefill_tokens or backend.prefill_tokens, backend.prefill_tokens
+    scheduler = Scheduler(table, blocks, PACING_SPEC, backend, drafts)
+    backend.prefill_tokens = most
+    scheduler.pace.observe = lambda *_: None  # no decision in a test may depend on the clock
     return Engine(scheduler, backend)
 
 
@@ -52,6 +73,8 @@ class Outputs:
     def __init__(self):
         self.tokens = defaultdict(list)
         self.logprobs = defaultdict(list)
+        self.predicted = defaultdict(lambda: np.zeros(2, int))
+        self.accepted = 0
         self.cached = {}
         self.finished = {}
 
@@ -62,6 +85,9 @@ class Outputs:
             self.tokens[request_id].append(token)
         for request_id, logprobs in report.logprobs.items():
             self.logprobs[request_id] += logprobs
+        for request_id, counts in report.predicted.items():
+            self.predicted[request_id] += counts
+        self.accepted += report.accepted
         self.cached |= report.started
         self.finished |= report.finished
 

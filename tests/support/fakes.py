@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from engine.batch import BLOCK_SIZE, IN_FLIGHT, Samples
+from engine.batch import BLOCK_SIZE, IN_FLIGHT, Guesses, Samples
 
 VOCABULARY = 50
 
@@ -22,16 +22,17 @@ def mask_tokens(mask):
 
 
 class Alternating:
-    """A grammar: odd and even tokens in turn, and complete after `length` of them."""
+    """A grammar: even and odd tokens in turn (if `forcing`, 0 and 1), `length` of them."""
 
-    def __init__(self, length):
-        self.length, self.seen = length, 0
+    def __init__(self, length, forcing=False):
+        self.length, self.forcing, self.seen = length, forcing, 0
 
     def allows(self, token):
-        return token % 2 == self.seen % 2
+        return (token if self.forcing else token % 2) == self.seen % 2
 
     def fill_mask(self, mask):
-        mask.view(np.uint8)[:] = 0x55 << self.seen % 2
+        allowed = [self.allows(token) for token in range(64)]
+        mask[:2] = np.packbits(allowed, bitorder="little").view(np.int32)
 
     def advance(self, token):
         assert self.allows(token)
@@ -42,7 +43,7 @@ class Alternating:
         self.seen -= tokens
 
     def forced(self):
-        return []
+        return [i % 2 for i in range(self.seen, self.length)] if self.forcing else []
 
 
 def solo(request, grammar_length=None):
@@ -64,10 +65,21 @@ class FakeBackend:
     """Its cache holds the tokens themselves, so a wrong block gives a wrong answer."""
 
     prefill_tokens = 256
+    repeatable = True
 
-    def __init__(self, steps_in_flight=1):
+    def __init__(self, steps_in_flight=1, wrong_guess_every=None):
         self.steps_in_flight = steps_in_flight
         self.step_sizes = []
+        self.guesses = 0
+        self.wrong_guess_every = wrong_guess_every
+        self.draft_model = self.guess if wrong_guess_every else None
+
+    def guess(self, batch):
+        tokens = self.submit(batch)().tokens
+        self.step_sizes.pop()
+        self.guesses += 1
+        tokens = (tokens + (self.guesses % self.wrong_guess_every == 0)) % VOCABULARY
+        return Guesses(tokens.tolist(), [1.0] * len(tokens), seconds=0.006)
 
     def prepare(self, table, blocks):
         self.pool = np.full((blocks, BLOCK_SIZE), -7)

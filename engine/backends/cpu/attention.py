@@ -1,8 +1,9 @@
 """Paged causal attention with an online softmax, the same for prefill and decode.
 
-A task is one KV head for a run of one sequence's tokens; its rows are their query heads. Every
-row walks the same fixed spans of keys in order, and a key that it may not see adds exactly zero,
-so its result does not depend on the run that it is in.
+A task is one KV head for a group of tokens; its rows are their query heads. They read the keys
+that they share together, and then each sequence reads its own. Every row walks the same fixed
+spans of keys in order, and a key that it may not see adds exactly zero, so its result does not
+depend on its group.
 """
 
 import math
@@ -10,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backends.cpu.exponential import COARSE, exp2
+from engine.backends.cpu.exponential import COARSE, PRECISE, exp2
+from engine.backends.cpu.grouping import COUNT, FIRST, SHARED, SPAN
 from engine.backends.cpu.program import Model, Step
 from engine.backends.cpu.simd import (
     Pointer,
@@ -31,8 +33,7 @@ from engine.batch import BLOCK_SIZE, Ints
 
 assert BLOCK_SIZE == PANEL, "a block's keys are one panel"
 
-_SPAN = 4 * BLOCK_SIZE  # keys between two rescalings of the running sums
-_TASK_ROWS = 96  # enough to hide the fetching of the keys, and to leave tasks for every thread
+_FEWEST_ROWS, _MOST_ROWS = 4 * TILE_ROWS, 16 * TILE_ROWS  # that a group is limited to
 
 
 class _State(NamedTuple):
@@ -44,6 +45,7 @@ class _State(NamedTuple):
     sums: Pointer  # (rows, head_width): the values so far, weighted
     totals: Pointer  # (rows, LANES): the weights so far, lane by lane
     peaks: Pointer  # (rows,): the highest score so far, which the weights are relative to
+    visible: Pointer  # (rows,) int32: how many keys the row may see
 
 
 class _Head(NamedTuple):
@@ -54,25 +56,29 @@ class _Head(NamedTuple):
     block_stride: int
 
 
-def run_tokens(model: Model) -> int:
-    """The longest run that a task takes."""
-    return max(1, _TASK_ROWS * model.kv_heads // model.heads)
+def group_limit(model: Model, tokens: int, threads: int) -> int:
+    """Tokens in a group: enough to hide the fetching of keys, yet with tasks for every thread."""
+    rows = min(max(tokens * model.heads // (5 * threads), _FEWEST_ROWS), _MOST_ROWS)
+    return max(1, rows * model.kv_heads // model.heads)
 
 
 def scratch_bytes(model: Model) -> int:
-    rows = max(_TASK_ROWS, model.heads)
-    return 4 * (2 * TILE_ROWS * _SPAN + rows * (2 * model.head_width + LANES + 1))
+    rows = max(_MOST_ROWS, model.heads)
+    return 4 * (2 * TILE_ROWS * SPAN + rows * (2 * model.head_width + LANES + 2))
 
 
 @kernel
 def _carve(scratch: int, rows: int, width: int) -> _State:
     scores = pointer(scratch, np.float32)
-    weights = scores + TILE_ROWS * _SPAN
-    queries = weights + TILE_ROWS * _SPAN
+    weights = scores + TILE_ROWS * SPAN
+    queries = weights + TILE_ROWS * SPAN
     sums = queries + rows * width
     totals = sums + rows * width
-    as_operands = pointer(address_of(weights), OPERAND), pointer(address_of(queries), OPERAND)
-    return _State(scores, *as_operands, sums, totals, totals + rows * LANES)
+    peaks = totals + rows * LANES
+    operands = pointer(address_of(weights), OPERAND), pointer(address_of(queries), OPERAND)
+    return _State(
+        scores, *operands, sums, totals, peaks, pointer(address_of(peaks + rows), np.int32)
+    )
 
 
 @kernel
@@ -85,99 +91,89 @@ def cached_keys(model: Model, block: int, layer: int, kv_head: int) -> Pointer:
 @kernel
 def attend(op: Record, model: Model, step: Step, task: int, scratch: int) -> None:
     scope = step.scopes[op.scope]
-    # Head by head, so that sequences with a common prefix find it in the cache.
-    kv_head, run = divmod(task, len(scope.runs) - 1)
-    first, tokens = scope.runs[run], scope.runs[run + 1] - scope.runs[run]
-    group, width = model.heads // model.kv_heads, model.head_width
-    rows, start = tokens * group, scope.positions[first]
+    # Head by head, so that the groups of one sequence or prefix find its keys in the cache.
+    kv_head, index = divmod(task, len(scope.groups))
+    group = scope.groups[index]
+    tokens = scope.order[group[FIRST] : group[FIRST] + group[COUNT]]
+    heads, width = model.heads // model.kv_heads, model.head_width
+    rows, column = len(tokens) * heads, kv_head * heads * width
     state = _carve(scratch, rows, width)
 
-    offset = first * op.source_width + kv_head * group * width
-    for token in range(tokens):
-        queries = pointer(op.source, OPERAND) + (offset + token * op.source_width)
-        for i in range(group * width):
-            state.queries[token * group * width + i] = queries[i]
     for row in range(rows):
-        state.peaks[row] = -math.inf
+        token = tokens[row // heads]
+        query = pointer(op.source, OPERAND) + (
+            token * op.source_width + column + row % heads * width
+        )
+        for i in range(0, width, LANES):
+            store(state.queries + (row * width + i), load(query + i))
+            store(state.sums + (row * width + i), 0)
         store(state.totals + row * LANES, 0)
-    for i in range(0, rows * width, LANES):
-        store(state.sums + i, 0)
+        state.peaks[row], state.visible[row] = -math.inf, scope.positions[token] + 1
 
-    blocks = step.table.blocks[scope.rows[first], : (start + tokens - 1) // BLOCK_SIZE + 1]
-    cache = _Head(cached_keys(model, 0, op.layer, kv_head), blocks, model.block_stride)
-    for span in range(0, start + tokens, _SPAN):
-        _attend_span(model, state, cache, span, rows, start)
+    # The shared keys for all rows, then each sequence's other keys for its own rows.
+    keys, first, end = cached_keys(model, 0, op.layer, kv_head), 0, len(tokens)
+    start, stop = 0, group[SHARED]
+    while first < len(tokens):
+        blocks = step.table.blocks[scope.rows[tokens[first]], : -(-stop // BLOCK_SIZE)]
+        head = _Head(keys, blocks, model.block_stride)
+        for span in range(start, stop, SPAN):
+            _attend_span(state, head, span, first * heads, end * heads, width)
+        first = end = 0 if stop == group[SHARED] else end
+        while end < len(tokens) and scope.rows[tokens[end]] == scope.rows[tokens[first]]:
+            end += 1
+        start, stop = group[SHARED], state.visible[end * heads - 1]
 
     for row in range(rows):
-        token, head = divmod(row, group)
-        target = pointer(op.target, OPERAND) + (offset + token * op.target_width + head * width)
+        token = tokens[row // heads]
+        target = pointer(op.target, OPERAND) + (
+            token * op.target_width + column + row % heads * width
+        )
         scale = 1 / lane_sum(load(state.totals + row * LANES))
         for i in range(0, width, LANES):
             store(target + i, load(state.sums + (row * width + i)) * scale)
 
 
 @inlined
-def _attend_span(
-    model: Model, state: _State, head: _Head, span: int, rows: int, start: int
-) -> None:
-    """Adds the keys from `span` on to each row. `start` is the first row's position."""
-    group, width = model.heads // model.kv_heads, model.head_width
+def _attend_span(state: _State, head: _Head, span: int, first: int, end: int, width: int) -> None:
+    """Adds the SPAN keys from `span` on to the rows from `first` to `end`."""
     values = width * BLOCK_SIZE  # from a block's keys to its values
-    tiles = -(-rows // TILE_ROWS)
+    tiles = -(-(end - first) // TILE_ROWS)
     for tile in range(tiles):
-        row = rows * tile // tiles
-        count = rows * (tile + 1) // tiles - row
-        scored = min(_SPAN, start + (row + count - 1) // group + 1 - span)  # by the last row
+        row = first + (end - first) * tile // tiles
+        count = first + (end - first) * (tile + 1) // tiles - row
+        scored = min(SPAN, state.visible[row + count - 1] - span)
         if scored <= 0:
             continue
-        # The first tile reads from memory, and prefetches each panel during the one before.
-        step = 0 if tile else LINE
+        # With few tiles, the first prefetches each panel during the one before. Many tiles have
+        # the time to share the fetching of the whole next span.
+        is_few = tiles <= 2
+        step = (0 if tile else LINE) if is_few else -(-LINE // tiles)
+        share = tile * step * 2 * PANEL
 
         queries = state.queries + row * width
         for key in range(0, scored, BLOCK_SIZE):
-            keys = _keys_at(head, span + key)
-            is_last = key + BLOCK_SIZE >= scored
-            ahead = (
-                _keys_at(head, span) + values
-                if is_last
-                else _keys_at(head, span + key + BLOCK_SIZE)
-            )
-            multiply(
-                state.scores + key,
-                _SPAN,
-                queries,
-                width,
-                count,
-                keys,
-                width,
-                False,
-                address_of(ahead),
-                step,
-            )
+            if not is_few:
+                ahead = address_of(_keys_at(head, span + key + SPAN)) + share * width // PANEL
+            elif key + BLOCK_SIZE < scored:
+                ahead = address_of(_keys_at(head, span + key + BLOCK_SIZE))
+            else:
+                ahead = address_of(_keys_at(head, span) + values)
+            scores, panel = state.scores + key, _keys_at(head, span + key)
+            multiply(scores, SPAN, queries, width, count, panel, width, False, ahead, step)
 
         for offset in range(count):
-            visible = start + (row + offset) // group + 1 - span
-            _weigh(state, offset, row + offset, width, visible, scored)
+            _weigh(state, offset, row + offset, width, state.visible[row + offset] - span, scored)
 
         for key in range(0, scored, BLOCK_SIZE):
-            depth = min(BLOCK_SIZE, scored - key)
-            is_last = key + BLOCK_SIZE >= scored
-            ahead = _keys_at(head, span + key + BLOCK_SIZE) + (0 if is_last else values)
+            weights, depth = state.weights + key, min(BLOCK_SIZE, scored - key)
+            following = _keys_at(head, span + key + (BLOCK_SIZE if is_few else SPAN))
+            if not is_few or key + BLOCK_SIZE < scored:
+                following = following + values
             for column in range(0, width, PANEL):
-                sums, offset = state.sums + (row * width + column), column * BLOCK_SIZE
-                panel = _keys_at(head, span + key) + (values + offset)
-                multiply(
-                    sums,
-                    width,
-                    state.weights + key,
-                    _SPAN,
-                    count,
-                    panel,
-                    depth,
-                    True,
-                    address_of(ahead + offset),
-                    step,
-                )
+                sums = state.sums + (row * width + column)
+                panel = _keys_at(head, span + key) + (values + column * BLOCK_SIZE)
+                ahead = address_of(following + column * BLOCK_SIZE) + share
+                multiply(sums, width, weights, SPAN, count, panel, depth, True, ahead, step)
 
 
 @inlined
@@ -190,7 +186,7 @@ def _keys_at(head: _Head, position: int) -> Pointer:
 @inlined
 def _weigh(state: _State, offset: int, row: int, width: int, visible: int, scored: int) -> None:
     """Turns a row's `scored` scores into weights, of which only the first `visible` count."""
-    scores, weights = state.scores + offset * _SPAN, state.weights + offset * _SPAN
+    scores, weights = state.scores + offset * SPAN, state.weights + offset * SPAN
     for i in range(max(visible, 0) // LANES * LANES, -(-scored // LANES) * LANES, LANES):
         store(scores + i, keep_lanes(load(scores + i), visible - i, -math.inf))
 
@@ -200,7 +196,7 @@ def _weigh(state: _State, offset: int, row: int, width: int, visible: int, score
     peak = lane_max(highest)
     total = load(state.totals + row * LANES)
     if peak > state.peaks[row]:
-        shrink = splat(np.exp2(state.peaks[row] - peak))
+        shrink = exp2(splat(state.peaks[row] - peak), PRECISE)
         state.peaks[row] = peak
         total = total * shrink
         for i in range(row * width, (row + 1) * width, LANES):

@@ -6,24 +6,33 @@ it holds a task, so one that starts late or shares its core costs little.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.backends.cpu.attention import attend
-from engine.backends.cpu.products import band_count, project
-from engine.backends.cpu.program import Model, Opcode, Step
-from engine.backends.cpu.rowwise import embed, gather, normalize
+from engine.backends.cpu.products import locate, panel_bytes, project, task_count
+from engine.backends.cpu.program import Model, Opcode, Program, Step
+from engine.backends.cpu.rowwise import embed, gather, normalize, quantize
 from engine.backends.cpu.sampling import sample
-from engine.backends.cpu.simd import Pointer, Record, increment, observe, pause, pointer, yield_core
-from engine.backends.cpu.target import PANEL, entry_point, inlined, kernel
+from engine.backends.cpu.screening import screen
+from engine.backends.cpu.simd import (
+    Pointer,
+    Record,
+    increment,
+    observe,
+    pause,
+    pointer,
+    yield_core,
+)
+from engine.backends.cpu.target import entry_point, inlined, kernel
 from engine.batch import Ints
 
 _TAKEN, _DONE, COUNTERS = 8, 24, 40  # the two counters, each on a cache line of its own
 _ROWS_PER_TASK = 8  # of the rowwise kernels
+_LOOK_AHEAD = 6  # instructions, in search of weights to prefetch
 _SPINS = 2000  # before a waiting thread offers its core to others
 
 
 @entry_point
-def run(program: NDArray[np.void], model: Model, step: Step, counters: Ints, scratch: int) -> None:
+def run(program: Program, model: Model, step: Step, counters: Ints, scratch: int) -> None:
     """Returns when the step is complete. `counters` starts as zeros, shared by all threads."""
     shared = pointer(counters.ctypes.data, np.int64)
     index, first, end = -1, 0, 0  # the instruction, and the numbers of its tasks
@@ -45,12 +54,13 @@ def run(program: NDArray[np.void], model: Model, step: Step, counters: Ints, scr
 
 
 @inlined
-def _weights_of(program: NDArray[np.void], model: Model, step: Step, index: int, task: int) -> int:
+def _weights_of(program: Program, model: Model, step: Step, index: int, task: int) -> int:
     """The address of the weights of a task, counted from the start of instruction `index`."""
-    for op in program[index:]:
+    for op in program[index : index + _LOOK_AHEAD]:
         count = _task_count(op, model, step)
         if task < count and op.panels:
-            return int(op.weights + task % op.panels * op.source_width * PANEL * 2)
+            _, first, _ = locate(op, len(step.scopes[op.scope].rows), task)
+            return int(op.weights + first * panel_bytes(op))
         task = max(task - count, 0)
     return int(program[0].weights)
 
@@ -59,10 +69,10 @@ def _weights_of(program: NDArray[np.void], model: Model, step: Step, index: int,
 def _task_count(op: Record, model: Model, step: Step) -> int:
     scope = step.scopes[op.scope]
     if op.panels:
-        return int(op.panels * band_count(len(scope.rows)))
+        return task_count(op, len(scope.rows))
     if op.opcode == Opcode.ATTEND:
-        return model.kv_heads * (len(scope.runs) - 1)
-    if op.opcode == Opcode.SAMPLE:
+        return model.kv_heads * len(scope.groups)
+    if op.opcode == Opcode.SAMPLE or op.opcode == Opcode.SCREEN:
         return len(scope.rows)
     return -(-len(scope.rows) // _ROWS_PER_TASK)
 
@@ -73,6 +83,8 @@ def _run_task(op: Record, model: Model, step: Step, task: int, upcoming: int, sc
         project(op, model, step, task, upcoming, scratch)
     elif op.opcode == Opcode.ATTEND:
         attend(op, model, step, task, scratch)
+    elif op.opcode == Opcode.SCREEN:
+        screen(op, model, step, task, scratch)
     elif op.opcode == Opcode.SAMPLE:
         sample(op, model, step, task, scratch)
     else:
@@ -82,6 +94,8 @@ def _run_task(op: Record, model: Model, step: Step, task: int, upcoming: int, sc
                 embed(op, step, index)
             elif op.opcode == Opcode.NORMALIZE:
                 normalize(op, model, index)
+            elif op.opcode == Opcode.QUANTIZE:
+                quantize(op, index, scratch)
             else:
                 gather(op, step, index)
 

@@ -4,6 +4,8 @@ Where two columns meet in an epilogue (a RoPE pair, or a gate and its up), a pan
 the first kind and then their partners. Every size is padded with zeros to whole panels.
 """
 
+from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from engine.backends.cpu.quantize import FACTS, quantize_weights
 from engine.backends.cpu.target import PANEL
+from engine.batch import Floats
 from engine.config import ModelSpec
 from engine.model.ops import Projection, Role
 
@@ -21,6 +25,7 @@ HALF = PANEL // 2
 
 _PAGE = 4096
 _SLAB_BYTES = 256 << 20
+_QUANTIZED_AT_ONCE = 8 * PANEL  # rows, by one thread
 
 
 def padded(size: int) -> int:
@@ -43,22 +48,37 @@ def pair_halves(rows: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Packed:
-    panels: NDArray[np.uint16]  # (outputs / PANEL, inputs / 2, PANEL, 2)
-    norm: NDArray[np.float32]  # (inputs,)
-    bias: NDArray[np.float32]  # (outputs,)
+    bits: int
+    panels: NDArray[np.uint32]  # (outputs / PANEL, words)
+    norm: Floats  # (inputs,)
+    bias: Floats  # (outputs,)
+    facts: Floats | None = None  # (FACTS, outputs), below 16 bits
+    screen: "Packed | None" = None  # of an output head: see screening.py
 
 
 class Packer:
-    """Lays weights one after another in large slabs, in the order that a step reads them."""
+    """Packs into large slabs, in the order that a step reads the weights."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, bits: Mapping[Role, int], pool: Executor) -> None:
         self._spec = spec
-        self._slab = np.empty(0, np.uint16)
+        self._bits = bits
+        self._pool = pool
+        self._slab = np.empty(0, np.uint32)
         self.narrowed: set[torch.dtype] = set()
 
     def __call__(self, projection: Projection) -> Packed:
-        matrix = projection.matrix.bfloat16()
         self.narrowed |= {projection.matrix.dtype} - {torch.bfloat16}
+        matrix, norm, bias = self._arrange(projection)
+        bits = self._bits[projection.role]
+        panels = self._take(matrix.numel() * bits // 32).reshape(len(matrix) // PANEL, -1)
+        if bits < 16:
+            return Packed(bits, panels, norm, bias, self._quantize(matrix, bits, panels))
+        pairs = matrix.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
+        torch.from_numpy(panels.view(np.int32)).view_as(pairs).copy_(pairs)
+        return Packed(bits, panels, norm, bias)
+
+    def _arrange(self, projection: Projection) -> tuple[Tensor, Floats, Floats]:
+        matrix = projection.matrix.bfloat16()
         norm = torch.ones(0) if projection.norm is None else projection.norm
         bias = torch.zeros(len(matrix), 1) if projection.bias is None else projection.bias[:, None]
         match projection.role:
@@ -69,16 +89,24 @@ class Packer:
             case Role.GATE_UP:
                 matrix = pair_halves(matrix, len(matrix))
         matrix = _pad(matrix, -len(matrix) % PANEL, -matrix.shape[1] % PANEL).contiguous()
-        outputs, inputs = matrix.shape
+        return matrix, _floats(norm, matrix.shape[1]), _floats(bias[:, 0], len(matrix))
 
-        panels = self._take(matrix.numel()).reshape(outputs // PANEL, inputs // 2, PANEL, 2)
-        pairs = matrix.view(torch.int32).unflatten(0, (-1, PANEL)).transpose(1, 2)
-        torch.from_numpy(panels.view(np.int32)[..., 0]).copy_(pairs)
-        return Packed(panels, _floats(norm, inputs), _floats(bias[:, 0], outputs))
+    def _quantize(self, matrix: Tensor, bits: int, panels: NDArray[np.uint32]) -> Floats:
+        rows, facts = matrix.view(torch.uint16).numpy(), np.empty((len(matrix), FACTS), np.float32)
 
-    def _take(self, count: int) -> NDArray[np.uint16]:
+        def quantize(first: int) -> None:
+            some, scratch = (
+                slice(first, first + _QUANTIZED_AT_ONCE),
+                np.empty(2 * rows.shape[1], np.float32),
+            )
+            quantize_weights(rows[some], bits, panels[first // PANEL :], facts[some], scratch)
+
+        list(self._pool.map(quantize, range(0, len(rows), _QUANTIZED_AT_ONCE)))
+        return np.ascontiguousarray(facts.T)
+
+    def _take(self, count: int) -> NDArray[np.uint32]:
         if count > len(self._slab):
-            self._slab = aligned_zeros((max(count, _SLAB_BYTES // 2),), np.uint16)
+            self._slab = aligned_zeros((max(count, _SLAB_BYTES // 4),), np.uint32)
         taken, self._slab = self._slab[:count], self._slab[count:]
         return taken
 
@@ -87,5 +115,5 @@ def _pad(tensor: Tensor, rows: int, columns: int) -> Tensor:
     return functional.pad(tensor, (0, columns, 0, rows)) if rows or columns else tensor
 
 
-def _floats(vector: Tensor, size: int) -> NDArray[np.float32]:
+def _floats(vector: Tensor, size: int) -> Floats:
     return np.pad(vector.float().numpy(), (0, size - len(vector)))

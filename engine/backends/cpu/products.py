@@ -8,6 +8,7 @@ from engine.backends.cpu.attention import cached_keys
 from engine.backends.cpu.exponential import LOG2_E, PRECISE, exp2
 from engine.backends.cpu.packing import HALF
 from engine.backends.cpu.program import Model, Opcode, Step
+from engine.backends.cpu.quantize import FACTS, STEP, SUM, center
 from engine.backends.cpu.simd import (
     Pointer,
     Record,
@@ -18,49 +19,151 @@ from engine.backends.cpu.simd import (
     store,
     where_at_least,
 )
-from engine.backends.cpu.target import LANES, OPERAND, PANEL, TILE_ROWS, inlined, kernel
-from engine.backends.cpu.tile import LINE, multiply
+from engine.backends.cpu.target import CODE, LANES, OPERAND, PANEL, TILE_ROWS, inlined
+from engine.backends.cpu.tile import LINE, multiply, multiply_int5, multiply_int6, multiply_int8
 from engine.batch import BLOCK_SIZE
 
-BAND_ROWS = 16 * TILE_ROWS  # at most; a band's inputs stay in L2 while the weights pass
+_BAND_ROWS = 16 * TILE_ROWS  # at most; a band's inputs stay in L2 while the weights pass
+_FEW_ROWS = 3 * TILE_ROWS
 _STREAM_AHEAD = 4096  # bytes
 _LARGEST = 3e38
 
 
-@kernel
-def band_count(rows: int) -> int:
-    return -(-rows // BAND_ROWS)
+@inlined
+def panel_bytes(op: Record) -> int:
+    return int(op.source_width * PANEL * op.bits // 8)
+
+
+@inlined
+def _task_panels(op: Record, rows: int) -> int:
+    return int(op.task_panels) if rows <= _FEW_ROWS else 1
+
+
+@inlined
+def _bands(rows: int) -> int:
+    return -(-rows // _BAND_ROWS)
+
+
+@inlined
+def task_count(op: Record, rows: int) -> int:
+    return int(_bands(rows) * -(-op.panels // _task_panels(op, rows)))
+
+
+@inlined
+def locate(op: Record, rows: int, task: int) -> tuple[int, int, int]:
+    """A task's band, its first panel, and the end of its panels."""
+    size = _task_panels(op, rows)
+    band, part = divmod(task, -(-op.panels // size))
+    return band, part * size, min((part + 1) * size, op.panels)
 
 
 @inlined
 def project(op: Record, model: Model, step: Step, task: int, upcoming: int, scratch: int) -> None:
     """`upcoming` is the address of the weights that this thread will read next."""
-    band, panel = divmod(task, op.panels)
-    rows, depth = len(step.scopes[op.scope].rows), op.source_width
-    first, end = (rows * band // band_count(rows), rows * (band + 1) // band_count(rows))
-    weights = pointer(op.weights, np.uint16) + panel * depth * PANEL
-    tile = pointer(scratch, np.float32)
-    fused = op.opcode == Opcode.QKV or op.opcode == Opcode.GATED
+    rows = len(step.scopes[op.scope].rows)
+    band, first_panel, end_panel = locate(op, rows, task)
+    first, end = rows * band // _bands(rows), rows * (band + 1) // _bands(rows)
+    for panel in range(first_panel, end_panel):
+        following = (
+            op.weights + (panel + 1) * panel_bytes(op) if panel + 1 < end_panel else upcoming
+        )
+        if op.opcode != Opcode.RESCORE or step.needed_panels[panel] == op.layer:
+            _project_panel(op, model, step, panel, first, end, following, scratch)
 
-    # One tile runs at the speed of memory, and looks just ahead. Several find their weights in
-    # the cache, and share the fetching of the next panel, so that arithmetic hides all of it.
-    tiles = -(-(end - first) // TILE_ROWS)
-    ahead = address_of(weights) + _STREAM_AHEAD if tiles == 1 else upcoming
+
+@inlined
+def _project_panel(
+    op: Record,
+    model: Model,
+    step: Step,
+    panel: int,
+    first: int,
+    end: int,
+    upcoming: int,
+    scratch: int,
+) -> None:
+    tiles, depth = -(-(end - first) // TILE_ROWS), op.source_width
+    weights, sums = op.weights + panel * panel_bytes(op), pointer(scratch, np.float32)
+
+    # Many rows find their weights in L2, and share the fetching of the next panel, so that
+    # arithmetic hides all of it. Few rows run at the speed of memory: they look just ahead, and
+    # take the panel in pieces that stay in L1 from one tile to the next.
+    piece, distance = depth, panel_bytes(op)
+    if tiles == 1:
+        distance = _STREAM_AHEAD
+    elif end - first <= _FEW_ROWS and op.bits == 16:
+        piece, distance = PANEL, min(4 * _STREAM_AHEAD, distance)
     ahead_step = -(-LINE // tiles)
-    for index in range(tiles):
-        row = first + (end - first) * index // tiles
-        count = first + (end - first) * (index + 1) // tiles - row
-        source = pointer(op.source, OPERAND) + row * depth
-        target = pointer(op.target, np.float32) + (row * op.target_width + panel * PANEL)
-        out, stride = (tile, PANEL) if fused else (target, op.target_width)
-        accumulate = op.opcode == Opcode.ADD
-        multiply(out, stride, source, depth, count, weights, depth, accumulate, ahead, ahead_step)
-        ahead += depth * PANEL * 2 // LINE * ahead_step
-        for offset in range(count if fused else 0):
-            if op.opcode == Opcode.QKV:
-                _finish_qkv(op, model, step, row + offset, panel, tile + offset * PANEL)
-            else:
-                _finish_gated(op, row + offset, panel, tile + offset * PANEL)
+    for start in range(0, depth, piece):
+        offset = start * PANEL * op.bits // 8 + distance
+        ahead = (
+            weights + offset if offset < panel_bytes(op) else upcoming + offset - panel_bytes(op)
+        )
+        for tile in range(tiles):
+            row = (end - first) * tile // tiles
+            count = (end - first) * (tile + 1) // tiles - row
+            out = sums + (row * PANEL if piece < depth else 0)
+            _multiply_tile(op, out, first + row, count, weights, start, piece, ahead, ahead_step)
+            ahead += piece * op.bits // 8 * ahead_step
+            for index in range(count if start + piece == depth else 0):
+                _finish(op, model, step, first + row + index, panel, out + index * PANEL)
+
+
+@inlined
+def _finish(op: Record, model: Model, step: Step, index: int, panel: int, sums: Pointer) -> None:
+    if op.bits < 16:
+        _dequantize(op, index, panel, sums)
+    if op.opcode == Opcode.QKV:
+        _finish_qkv(op, model, step, index, panel, sums)
+    elif op.opcode == Opcode.GATED:
+        _finish_gated(op, index, panel, sums)
+    else:
+        _finish_plain(op, index, panel, sums)
+
+
+@inlined
+def _multiply_tile(
+    op: Record,
+    out: Pointer,
+    row: int,
+    count: int,
+    weights: int,
+    start: int,
+    depth: int,
+    ahead: int,
+    step: int,
+) -> None:
+    """Adds up inputs `start` to `start + depth`. Integer panels are taken whole."""
+    width, panel = op.source_width, pointer(weights, np.uint16) + start * PANEL
+    codes = pointer(op.source, CODE) + row * width
+    if op.bits == 16:
+        source = pointer(op.source, OPERAND) + (row * width + start)
+        multiply(out, PANEL, source, width, count, panel, depth, start > 0, ahead, step)
+    elif op.bits == 8:
+        multiply_int8(out, PANEL, codes, width, count, panel, depth, False, ahead, step)
+    elif op.bits == 6:
+        multiply_int6(out, PANEL, codes, width, count, panel, depth, False, ahead, step)
+    else:
+        multiply_int5(out, PANEL, codes, width, count, panel, depth, False, ahead, step)
+
+
+@inlined
+def _dequantize(op: Record, index: int, panel: int, sums: Pointer) -> None:
+    steps = pointer(op.column_facts, np.float32) + (STEP * op.panels + panel) * PANEL
+    facts = pointer(op.row_facts, np.float32) + index * FACTS
+    excess = center(op.bits) * facts[SUM]
+    for i in range(0, PANEL, LANES):
+        store(sums + i, (load(sums + i) - excess) * facts[STEP] * load(steps + i))
+
+
+@inlined
+def _finish_plain(op: Record, index: int, panel: int, sums: Pointer) -> None:
+    target = pointer(op.target, np.float32) + (index * op.target_width + panel * PANEL)
+    for i in range(0, PANEL, LANES):
+        store(
+            target + i,
+            load(sums + i) + load(target + i) if op.opcode == Opcode.ADD else load(sums + i),
+        )
 
 
 @inlined

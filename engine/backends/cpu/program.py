@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.cpu.packing import HALF, Packed, aligned_zeros, padded
-from engine.backends.cpu.target import OPERAND, PANEL
+from engine.backends.cpu.quantize import FACTS
+from engine.backends.cpu.target import CODE, OPERAND, PANEL
 from engine.batch import BLOCK_SIZE, Floats, Ints, Masks, Samples, SequenceTable
 from engine.config import ModelSpec
 
@@ -16,21 +17,31 @@ from engine.config import ModelSpec
 class Opcode(IntEnum):
     EMBED = 0
     NORMALIZE = 1
-    GATHER = 2
-    ATTEND = 3
-    SAMPLE = 4
+    QUANTIZE = 2
+    GATHER = 3
+    ATTEND = 4
+    SCREEN = 5
+    SAMPLE = 6
     # The rest are products, which differ in what they do with each finished tile.
-    QKV = 5
-    GATED = 6
-    ADD = 7
-    LOGITS = 8
+    QKV = 7
+    GATED = 8
+    ADD = 9
+    LOGITS = 10
+    RESCORE = 11  # LOGITS, for the panels that SCREEN marked in the same round, which `layer` holds
 
+
+_TASK_BYTES = 512 << 10  # of weights, when few rows make a single panel too short a task
 
 COMPUTED, SAMPLED = 0, 1  # an instruction's scope: which of a step's tokens its rows are
 
-# Buffers are addresses. Widths count elements, except that GATHER's count bytes.
-_FIELDS = "opcode scope source source_width target target_width weights bias panels layer"
-INSTRUCTION = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+# Arrays are addresses. Widths count elements, except that GATHER's count bytes.
+_FIELDS = (
+    *("opcode", "scope", "layer"),
+    *("source", "source_width", "row_facts", "target", "target_width"),
+    *("weights", "bits", "panels", "task_panels", "bias", "column_facts"),
+)
+INSTRUCTION = np.dtype([(name, np.int64) for name in _FIELDS])
+Program = NDArray[np.void]
 
 
 class Model(NamedTuple):
@@ -55,7 +66,8 @@ class Model(NamedTuple):
 class Scope(NamedTuple):
     rows: Ints
     positions: Ints
-    runs: Ints  # bounds of the runs of one sequence's tokens that attend together
+    order: Ints  # see grouping.py
+    groups: Ints
 
 
 class Step(NamedTuple):
@@ -63,7 +75,9 @@ class Step(NamedTuple):
     scopes: tuple[Scope, Scope]
     sampled_indices: Ints
     masks: Masks  # with no entries if no sample has one
+    needed_panels: Ints  # of the head: the round of screening that asked for each, or 0
     samples: Samples
+    leads: Floats  # by how much each sample beat the runner-up
 
 
 def block_stride(spec: ModelSpec) -> int:
@@ -78,24 +92,28 @@ def block_stride(spec: ModelSpec) -> int:
 class Buffer:
     array: NDArray[Any]  # (tokens, width)
     scope: int
+    facts: Floats | None = None  # (tokens, FACTS), if the array holds codes
 
 
 class Recorder:
     """`Ops` that write instructions. It owns the buffers that they name, one for each purpose."""
 
-    def __init__(self, spec: ModelSpec, max_tokens: int) -> None:
+    def __init__(self, spec: ModelSpec, max_tokens: int, threads: int) -> None:
         self._spec = spec
         self._max_tokens = max_tokens
-        self._buffers: dict[tuple[str, int], Buffer] = {}
+        self._threads = threads
+        self._buffers: dict[tuple[str, int, int], Buffer] = {}
         self._instructions: list[tuple[int, ...]] = []
 
-    def finish(self, logits: Buffer) -> NDArray[np.void]:
+    def finish(self, logits: Buffer) -> Program:
+        """Ends a program. The next one will use the same buffers."""
         self._emit(Opcode.SAMPLE, logits, logits)
-        return np.array(self._instructions, INSTRUCTION)
+        instructions, self._instructions = self._instructions, []
+        return np.array(instructions, INSTRUCTION)
 
     def embed(self, embedding: Packed) -> Buffer:
-        hidden = self._buffer("hidden", COMPUTED, len(embedding.norm), np.float32)
-        return self._emit(Opcode.EMBED, hidden, hidden, embedding.panels)
+        hidden = self._buffer("hidden", COMPUTED, padded(self._spec.hidden_size), np.float32)
+        return self._emit(Opcode.EMBED, hidden, hidden, weights=embedding.panels)
 
     def project_qkv(self, hidden: Buffer, qkv: Packed, layer: int) -> Buffer:
         width = self._spec.heads * padded(self._spec.head_size)
@@ -122,34 +140,52 @@ class Recorder:
 
     def project_logits(self, hidden: Buffer, head: Packed) -> Buffer:
         logits = self._buffer("logits", hidden.scope, len(head.panels) * PANEL, np.float32)
-        return self._product(Opcode.LOGITS, self._normalize(hidden, head), logits, head)
+        normalized = self._normalize(hidden, head)
+        if head.screen is None:
+            return self._product(Opcode.LOGITS, normalized, logits, head)
+        codes = self._quantize(normalized)
+        self._product(Opcode.LOGITS, codes, logits, head.screen)
+        estimates = replace(logits, facts=codes.facts)
+        for round_ in (1, 2):
+            self._emit(
+                Opcode.SCREEN, estimates, logits, column_facts=head.screen.facts, layer=round_
+            )
+            self._product(Opcode.RESCORE, normalized, logits, head, layer=round_)
+        return logits
 
     def _normalize(self, hidden: Buffer, weight: Packed) -> Buffer:
         normalized = self._buffer("normalized", hidden.scope, hidden.array.shape[1], OPERAND)
-        return self._emit(Opcode.NORMALIZE, hidden, normalized, weight.norm)
+        return self._emit(Opcode.NORMALIZE, hidden, normalized, weights=weight.norm)
+
+    def _quantize(self, source: Buffer) -> Buffer:
+        codes = self._buffer("codes", source.scope, source.array.shape[1], CODE)
+        codes = replace(codes, facts=self._buffer("facts", source.scope, FACTS, np.float32).array)
+        self._emit(Opcode.QUANTIZE, replace(source, facts=codes.facts), codes)
+        return codes
 
     def _product(
         self, opcode: Opcode, source: Buffer, target: Buffer, weight: Packed, layer: int = 0
     ) -> Buffer:
-        return self._emit(opcode, source, target, weight.panels, weight.bias, layer)
+        if weight.bits < 16 and source.facts is None:
+            source = self._quantize(source)
+        arrays = {"weights": weight.panels, "bias": weight.bias, "column_facts": weight.facts}
+        panels = len(weight.panels)
+        task_panels = min(_TASK_BYTES // weight.panels[0].nbytes, panels // (6 * self._threads))
+        sizes = {"bits": weight.bits, "panels": panels, "task_panels": max(task_panels, 1)}
+        return self._emit(opcode, source, target, layer=layer, **arrays, **sizes)
 
-    def _emit(
-        self,
-        opcode: Opcode,
-        source: Buffer,
-        target: Buffer,
-        weights: NDArray[Any] | None = None,
-        bias: Floats | None = None,
-        layer: int = 0,
-    ) -> Buffer:
-        buffers = (n for b in (source, target) for n in (b.array.ctypes.data, b.array.shape[1]))
-        constants = (0 if array is None else array.ctypes.data for array in (weights, bias))
-        panels = 0 if bias is None else len(bias) // PANEL
-        self._instructions.append((opcode, target.scope, *buffers, *constants, panels, layer))
+    def _emit(self, opcode: Opcode, source: Buffer, target: Buffer, **fields: Any) -> Buffer:
+        fields |= {"opcode": opcode, "scope": target.scope, "row_facts": source.facts}
+        for name, buffer in (("source", source), ("target", target)):
+            fields |= {name: buffer.array, f"{name}_width": buffer.array.shape[1]}
+        values = (fields.get(name) for name in _FIELDS)
+        self._instructions.append(
+            tuple(v.ctypes.data if isinstance(v, np.ndarray) else v or 0 for v in values)
+        )
         return target
 
     def _buffer(self, purpose: str, scope: int, width: int, dtype: Any) -> Buffer:
-        if (purpose, scope) not in self._buffers:
-            array = aligned_zeros((self._max_tokens, width), dtype)
-            self._buffers[purpose, scope] = Buffer(array, scope)
-        return self._buffers[purpose, scope]
+        key = purpose, scope, width
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(aligned_zeros((self._max_tokens, width), dtype), scope)
+        return self._buffers[key]

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from engine.backends.cpu.program import COMPUTED, Model, Step
+from engine.backends.cpu.quantize import FACTS, quantize_activations
 from engine.backends.cpu.simd import Record, fma, lane_sum, load, pointer, splat, store
-from engine.backends.cpu.target import LANES, OPERAND, PANEL, kernel
+from engine.backends.cpu.target import CODE, LANES, OPERAND, PANEL, kernel
 
 
 @kernel
@@ -35,6 +36,15 @@ def normalize(op: Record, model: Model, index: int) -> None:
     scale = 1 / math.sqrt(lane_sum(squares) / model.hidden_size + model.norm_epsilon)
     for i in range(0, width, LANES):
         store(target + i, load(source + i) * scale * load(weights + i))
+
+
+@kernel
+def quantize(op: Record, index: int, scratch: int) -> None:
+    width = op.source_width
+    source = pointer(op.source, OPERAND) + index * width
+    codes = pointer(op.target, CODE) + index * width
+    facts = pointer(op.row_facts, np.float32) + index * FACTS
+    quantize_activations(source, width, codes, facts, pointer(scratch, np.float32))
 
 
 @kernel

@@ -53,14 +53,19 @@ def scratch_bytes(model: Model) -> int:
 
 
 @kernel
+def carve(model: Model, scratch: int) -> _Scratch:
+    start, length = pointer(scratch, np.float32), -(-model.token_count // PANEL) * PANEL + PANEL
+    tokens = pointer(address_of(start + 3 * length), np.int32)
+    return _Scratch(start, start + length, start + 2 * length, tokens)
+
+
+@kernel
 def sample(op: Record, model: Model, step: Step, index: int, scratch: int) -> None:
     count, scope = model.token_count, step.scopes[SAMPLED]
     row, position = scope.rows[index], scope.positions[index]
     settings = step.table.sampling[row]
     logits = pointer(op.source, np.float32) + index * op.source_width
-    start, length = pointer(scratch, np.float32), -(-count // PANEL) * PANEL + PANEL
-    tokens = pointer(address_of(start + 3 * length), np.int32)
-    work = _Scratch(start, start + length, start + 2 * length, tokens)
+    work = carve(model, scratch)
 
     zero_if_finite = splat(0)
     for i in range(0, count, LANES):
@@ -76,15 +81,8 @@ def sample(op: Record, model: Model, step: Step, index: int, scratch: int) -> No
     if position + 1 < settings.prompt_length:
         token = int(step.table.tokens[row, position + 1])
     else:
-        if len(step.masks.of_sample) and step.masks.of_sample[index] >= 0:
-            allowed = pointer(step.masks.bits[step.masks.of_sample[index]].ctypes.data, np.uint16)
-            for i in range(0, count, LANES):
-                store(
-                    work.scores + i,
-                    keep_bits(load(work.scores + i), allowed[i // LANES], -math.inf),
-                )
-        _penalize(work, step.table, row, position)
-        token = _draw(work, count, settings, position)
+        adjust(work, model, step, index)
+        token, step.leads[index] = _draw(work, count, settings, position)
     step.samples.tokens[index] = token
     if token != NO_SAMPLE:
         step.samples.logprobs[index] = logits[token] - log_total
@@ -123,6 +121,17 @@ def _first_highest(scores: Pointer, count: int) -> int:
 
 
 @kernel
+def adjust(work: _Scratch, model: Model, step: Step, index: int) -> None:
+    """Applies a sample's mask, bias and penalties to the scores."""
+    scope, masks = step.scopes[SAMPLED], step.masks
+    if len(masks.of_sample) and masks.of_sample[index] >= 0:
+        allowed = pointer(masks.bits[masks.of_sample[index]].ctypes.data, np.uint16)
+        for i in range(0, model.token_count, LANES):
+            store(work.scores + i, keep_bits(load(work.scores + i), allowed[i // LANES], -math.inf))
+    _penalize(work, step.table, scope.rows[index], scope.positions[index])
+
+
+@kernel
 def _penalize(work: _Scratch, table: SequenceTable, row: int, position: int) -> None:
     settings, scores = table.sampling[row], work.scores
     for i in range(settings.bias_count):
@@ -147,13 +156,15 @@ def _penalize(work: _Scratch, table: SequenceTable, row: int, position: int) -> 
 
 
 @kernel
-def _draw(work: _Scratch, count: int, settings: Record, position: int) -> int:
+def _draw(work: _Scratch, count: int, settings: Record, position: int) -> tuple[int, float]:
+    """The token, and its lead over the runner-up in logits."""
     peak = np.float64(highest(work.scores, count))
     if peak == -math.inf:
-        return NO_SAMPLE
+        return NO_SAMPLE, 0.0
     if settings.temperature < GREEDY_BELOW:
         shortlist(work.scores, count, peak, work.tokens, work.kept)
-        return int(work.tokens[0])
+        work.scores[work.tokens[0]] = -math.inf
+        return int(work.tokens[0]), peak - highest(work.scores, count)
 
     # Each filter is a floor on the score.
     temperature, top_k = np.float64(settings.temperature), settings.top_k
@@ -163,6 +174,8 @@ def _draw(work: _Scratch, count: int, settings: Record, position: int) -> int:
     length = shortlist(work.scores, count, floor, work.tokens, work.kept)
     if 0 < top_k < length:
         floor = max(floor, kth_highest(work.kept, length, top_k, work.spare))
+        # Again, so that no score below the top k can change the order of top-p's sums.
+        length = shortlist(work.scores, count, floor, work.tokens, work.kept)
     if settings.top_p < 1:
         _exponentiate(work.kept, length, peak, 1 / temperature, work.spare)
         wanted = settings.top_p * weight_from(work.kept, work.spare, length, floor)
@@ -170,13 +183,14 @@ def _draw(work: _Scratch, count: int, settings: Record, position: int) -> int:
     if settings.min_p > 0:
         floor = max(floor, peak + temperature * math.log(settings.min_p))
 
-    best, best_score = 0, -math.inf
+    best, best_score, runner_up = 0, -math.inf, -math.inf
     for i in range(length):
         if work.kept[i] < np.float32(floor):
             continue
         token, score = np.int64(work.tokens[i]), (work.kept[i] - peak) / temperature
         uniform = (_noise_bits(settings.noise_key, position, token) + 0.5) / NOISE_RANGE
         score -= math.log(-math.log(uniform))
+        runner_up = max(runner_up, min(score, best_score))
         if score > best_score:
             best, best_score = int(token), score
-    return best
+    return best, (best_score - runner_up) * temperature

@@ -154,6 +154,10 @@ def splat(_: Any, value: Any) -> Any:
 
 @_primitive(VECTOR, None)
 def load(builder: Any, source: Any) -> Any:
+    """Through a uint16 pointer, loads bf16."""
+    if source.type.pointee == I16:
+        widened = builder.shl(builder.zext(read(builder, source, HALVES), WORDS), WORDS(16))
+        return builder.bitcast(widened, FLOATS)
     return read(builder, source, FLOATS)
 
 
@@ -171,6 +175,16 @@ def store(builder: Any, target: Any, value: Any) -> None:
     write(builder, target, value)
 
 
+@_primitive(types.void, None, VECTOR)
+def store_codes(builder: Any, target: Any, value: Any) -> None:
+    """Stores whole numbers. As 16 bits, each four go in the order 0, 2, 1, 3 that tile.py reads."""
+    codes = builder.trunc(builder.fptosi(value, WORDS), ir.VectorType(target.type.pointee, LANES))
+    if target.type.pointee == I16:
+        order = [four + lane for four in range(0, LANES, 4) for lane in (0, 2, 1, 3)]
+        codes = builder.shuffle_vector(codes, codes, WORDS(order))
+    write(builder, target, codes)
+
+
 _bind_operator(operator.add, ir.IRBuilder.fadd)
 _bind_operator(operator.sub, ir.IRBuilder.fsub)
 _bind_operator(operator.mul, ir.IRBuilder.fmul)
@@ -184,6 +198,16 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 maximum = _primitive(VECTOR, VECTOR, VECTOR)(_larger)
+
+
+@_primitive(VECTOR, VECTOR, VECTOR)
+def minimum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@_primitive(VECTOR, VECTOR)
+def nearest(builder: Any, value: Any) -> Any:
+    return call(builder, "llvm.rint.v16f32", FLOATS, value)
 
 
 @_primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
@@ -215,11 +239,23 @@ def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), WORDS(23)), FLOATS)
 
 
+def _partners(builder: Any, value: Any, distance: int) -> Any:
+    return builder.shuffle_vector(value, value, WORDS([lane ^ distance for lane in range(LANES)]))
+
+
+@_primitive(VECTOR, VECTOR)
+def butterflies(builder: Any, value: Any) -> Any:
+    """The Hadamard transform of the lanes, unscaled."""
+    for distance in (1, 2, 4, 8):
+        signs = FLOATS([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        value = fused_multiply_add(builder, value, signs, _partners(builder, value, distance))
+    return value
+
+
 def _reduction(combine: Callable[..., Any]) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         for distance in (8, 4, 2, 1):
-            partners = WORDS([lane ^ distance for lane in range(LANES)])
-            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+            value = combine(builder, value, _partners(builder, value, distance))
         return builder.extract_element(value, I32(0))
 
     return _primitive(types.float32, VECTOR)(emit)

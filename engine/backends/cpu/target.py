@@ -22,6 +22,7 @@ def _has(feature: str) -> bool:
 
 IS_X86 = _TRIPLE.startswith("x86_64")
 HAS_BF16 = _has("avx512bf16")
+HAS_VNNI = _has("avx512vnni")
 INSTRUCTION_SET = (
     "AVX-512 BF16"
     if HAS_BF16
@@ -39,6 +40,7 @@ ACCUMULATORS = 24 if _has("avx512f") else 6  # vectors that fit the registers be
 
 # The type of a product's left side. uint16 holds bf16; without its instructions, fp32 is faster.
 OPERAND: Any = np.uint16 if HAS_BF16 else np.float32
+CODE: Any = np.int8 if HAS_VNNI else np.int16  # the same, for integer products
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,7 +50,9 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def kernel(function: Function) -> Function:
     """Compiles a function that only other kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    # Left unset, forceinline would be inherited from the first caller.
+    compile_ = numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)
+    return cast(Function, compile_(function))
 
 
 def inlined(function: Function) -> Function:

@@ -13,7 +13,7 @@ from engine.backends.cuda.staging import Planner, Shape
 from engine.backends.cuda.stream import Stream
 from engine.backends.cuda.tiles import SLICE
 from engine.backends.cuda.workspace import Workspace
-from engine.batch import BLOCK_SIZE, Batch, Samples, SequenceTable
+from engine.batch import BLOCK_SIZE, Batch, DraftModel, Samples, SequenceTable
 from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import load_decoder
 from engine.model.rope import rope_table
@@ -21,6 +21,8 @@ from engine.model.rope import rope_table
 
 class CudaBackend:
     steps_in_flight = 2  # the host prepares and reports one step while the GPU runs another
+    repeatable = False
+    draft_model: DraftModel | None = None
 
     def __init__(self, checkpoint: Checkpoint, stream: Stream, prefill_tokens: int = 2048) -> None:
         self._spec = spec = checkpoint.spec

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.backends.reference.sampling import sample
-from engine.batch import BLOCK_SIZE, Batch, Ints, Samples, SequenceTable, Tokens
+from engine.batch import BLOCK_SIZE, Batch, DraftModel, Ints, Samples, SequenceTable, Tokens
 from engine.config import ModelSpec
 from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import load_decoder
@@ -20,6 +20,8 @@ class ReferenceBackend:
     kernels = "reference (plain torch, fp32)"
     prefill_tokens = 512
     steps_in_flight = 1
+    repeatable = False
+    draft_model: DraftModel | None = None
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._spec = spec = checkpoint.spec
