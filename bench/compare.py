@@ -17,7 +17,7 @@ from rich.console import Console
 
 from bench.peers import ROOT, checkpoint
 from bench.process import running
-from bench.servers import Launch, Server, prepare
+from bench.servers import DEFAULT_SERVERS, Launch, Server, ServersOption, prepare
 from bench.table import Entry, comparison_table
 from server.bench.client import SAMPLING, Client
 from server.bench.command import JsonOption, SeedOption, WorkloadsOption
@@ -52,10 +52,7 @@ def hardware() -> dict[str, object]:
 
 def main(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
-    servers: Annotated[
-        list[Server] | None,
-        typer.Option("--server", "-s", help="Run only this; may be repeated.", show_default="all"),
-    ] = None,
+    servers: ServersOption = None,
     workloads: WorkloadsOption = None,
     repeats: Annotated[int, typer.Option(min=1, help="Each repeat takes the next seed.")] = 3,
     seed: SeedOption = 0,
@@ -65,7 +62,7 @@ def main(
     names, seeds = workloads or list(Name), range(seed, seed + repeats)
     with exit_on_error():
         folder = checkpoint(model)
-        launches = {server: prepare(server, folder) for server in servers or Server}
+        launches = {server: prepare(server, folder) for server in servers or DEFAULT_SERVERS}
         entries = [examine(server, launch, names, seeds) for server, launch in launches.items()]
         rich.print(comparison_table(entries, names))
         if json_file:

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import json
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class Adapter:
         config.do_sample = True
         config.rng_seed = request_id = next(self.ids)
         config.max_new_tokens = body["max_tokens"]
+        config.num_return_sequences = body.get("n", 1)
         for name in ("temperature", "top_k", "top_p", "repetition_penalty"):
             setattr(config, name, body[name])
         tokens = openvino.Tensor(np.array([prompt], dtype=np.int64))
@@ -70,13 +72,14 @@ class Adapter:
     async def events(self, body: dict[str, Any]) -> AsyncIterator[str]:
         handle, prompt_tokens = self.submit(body)
         self.work.set()
-        decoder = DecodeStream(skip_special_tokens=True)
+        decoders: dict[int, Any] = defaultdict(lambda: DecodeStream(skip_special_tokens=True))
         count = 0
         while handle.get_status() == genai.GenerationStatus.RUNNING or handle.can_read():
             if not handle.can_read():
                 await self.stepped.wait()
                 continue
-            for output in handle.read().values():
+            for choice, output in handle.read().items():
+                decoder = decoders[choice]
                 count += len(output.generated_ids)
                 text = "".join(decoder.step(self.tokenizer, i) or "" for i in output.generated_ids)
                 yield event(choices=[{"delta": {"content": text}}])

@@ -88,16 +88,18 @@ def checkpoint(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=patterns))
 
 
-def export_for_openvino(source: Path) -> Path:
-    """The folder of a checkpoint's 16-bit export, which the first call writes."""
+def export_for_openvino(source: Path, weights: str = "fp16") -> Path:
+    """The folder of a checkpoint's export, which the first call writes."""
     # The whole path and the weights' age, so that no other checkpoint can stand in for this one.
     changed = max(int(file.stat().st_mtime) for file in source.glob("*.safetensors"))
-    target = ROOT / "models" / re.sub(r"\W+", "-", f"{source}-{changed}").strip("-")[-200:]
+    target = (
+        ROOT / "models" / re.sub(r"\W+", "-", f"{source}-{changed}-{weights}").strip("-")[-200:]
+    )
     if not target.exists():
         typer.echo(f"Exporting {source} for OpenVINO", err=True)
         partial = target.with_suffix(".partial")
         command = [OPENVINO.program("optimum-cli"), "export", "openvino", "--model", str(source)]
-        options = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+        options = ["--task", "text-generation-with-past", "--weight-format", weights]
         variables = os.environ | dict(NO_TELEMETRY)
         subprocess.run([*command, *options, str(partial)], env=variables, check=True)
         partial.rename(target)

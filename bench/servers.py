@@ -2,11 +2,16 @@
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from ctypes.util import find_library
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from bench.peers import NO_TELEMETRY, OPENVINO, VLLM, Environment, export_for_openvino
 from server.bench.client import BenchError
@@ -16,6 +21,18 @@ class Server(StrEnum):
     WRENSERVE = "wrenserve"
     OPENVINO = "openvino"
     VLLM = "vllm"
+    WRENSERVE_INT8 = "wrenserve-int8"
+    OPENVINO_INT8 = "openvino-int8"
+    WRENSERVE_PLAIN = "wrenserve-plain"  # without drafts
+
+
+DEFAULT_SERVERS = (Server.WRENSERVE, Server.OPENVINO, Server.VLLM)
+ServersOption = Annotated[
+    list[Server] | None,
+    typer.Option(
+        "--server", "-s", help="May be repeated.", show_default=", ".join(DEFAULT_SERVERS)
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -27,19 +44,30 @@ class Launch:
 
 def prepare(server: Server, checkpoint: Path) -> Launch:
     """Do all that should not count as the server's start, and say how to start it."""
-    launchers = {Server.WRENSERVE: _wrenserve, Server.OPENVINO: _openvino, Server.VLLM: _vllm}
+    launchers: dict[Server, Callable[[Path], Launch]] = {
+        Server.WRENSERVE: _wrenserve,
+        Server.WRENSERVE_INT8: partial(_wrenserve, flags=["--quantization", "int8"]),
+        Server.WRENSERVE_PLAIN: partial(_wrenserve, flags=["--no-drafts"]),
+        Server.OPENVINO: partial(_openvino, weights="fp16"),
+        Server.OPENVINO_INT8: partial(_openvino, weights="int8"),
+        Server.VLLM: _vllm,
+    }
     return launchers[server](checkpoint)
 
 
-def _wrenserve(checkpoint: Path) -> Launch:
-    command = [str(Path(sys.executable).with_name("wrenserve")), "serve", str(checkpoint)]
+def _wrenserve(checkpoint: Path, flags: Sequence[str] = ()) -> Launch:
+    command = [str(Path(sys.executable).with_name("wrenserve")), "serve", str(checkpoint), *flags]
     return Launch(command, {}, {name: version(name) for name in ("wrenserve", "numba", "torch")})
 
 
-def _openvino(checkpoint: Path) -> Launch:
+def _openvino(checkpoint: Path, weights: str) -> Launch:
     versions = _versions(OPENVINO, "openvino", "openvino-genai", "optimum-intel")
     adapter = Path(__file__).with_name("openvino_server.py")
-    command = [OPENVINO.program("python"), str(adapter), str(export_for_openvino(checkpoint))]
+    command = [
+        OPENVINO.program("python"),
+        str(adapter),
+        str(export_for_openvino(checkpoint, weights)),
+    ]
     return Launch(command, dict(NO_TELEMETRY), versions)
 
 

@@ -64,6 +64,7 @@ class Models(msgspec.Struct):
 class Reply:
     usage: Usage
     arrivals: list[float]  # seconds from sending the request to each piece of text; never empty
+    text: str = ""
 
 
 class Client:
@@ -79,7 +80,8 @@ class Client:
         self._api_key = api_key
         self.model = model or self._first_model()
 
-    def chat(self, prompt: Prompt, max_tokens: int) -> Reply:
+    def chat(self, prompt: Prompt, max_tokens: int, **fields: object) -> Reply:
+        """`fields` are added to the request, or replace its own."""
         body = {
             "model": self.model,
             "messages": [
@@ -90,10 +92,14 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
             **dict(SAMPLING),
+            **fields,
         }
         sent = time.perf_counter()
         with self._open("/chat/completions", msgspec.json.encode(body)) as response:
             return _read_stream(response, sent)
+
+    def count_tokens(self, prompt: Prompt) -> int:
+        return self.chat(prompt, 1).usage.prompt_tokens
 
     def _first_model(self) -> str:
         with self._open("/models") as response:
@@ -126,7 +132,7 @@ class Client:
 def _read_stream(lines: Iterable[bytes], sent: float) -> Reply:
     decode = msgspec.json.Decoder(Chunk).decode
     arrivals: list[float] = []
-    usage, finished = None, None
+    usage, finished, text = None, None, ""
     for line in lines:
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
@@ -139,6 +145,7 @@ def _read_stream(lines: Iterable[bytes], sent: float) -> Reply:
             delta = choice.delta
             if delta and (delta.content or delta.reasoning or delta.reasoning_content):
                 arrivals.append(now)
+                text += delta.content or ""
             if choice.finish_reason in ("error", "abort"):
                 raise BenchError(f"the stream ended with finish_reason {choice.finish_reason!r}")
             if choice.finish_reason:
@@ -148,7 +155,7 @@ def _read_stream(lines: Iterable[bytes], sent: float) -> Reply:
     if usage is None:
         raise BenchError("the stream had no usage: the server must support include_usage")
     # A reply may hold no text: an end token alone, or half a character.
-    return Reply(usage, arrivals or [finished])
+    return Reply(usage, arrivals or [finished], text)
 
 
 def _brief(body: bytes) -> str:

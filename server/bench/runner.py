@@ -42,7 +42,7 @@ def measure(
                     progress.update(task, advance=1, refresh=True)
             return replies
 
-        writer = PromptWriter(lambda prompt: client.chat(prompt, 1).usage.prompt_tokens, tags)
+        writer = PromptWriter(client.count_tokens, tags)
         for workload in WARM_UP:
             run("warming up", workload, writer.write(workload, seed=0))
 

@@ -1,0 +1,139 @@
+"""Shapes of load beyond the four workloads: `python -m bench.wide MODEL`."""
+
+import colorsys
+import inspect
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Annotated, Any
+
+import rich
+import typer
+
+from bench.peers import ROOT, checkpoint
+from bench.process import running
+from bench.servers import DEFAULT_SERVERS, ServersOption, prepare
+from server.bench.client import Client, Prompt, Reply
+from server.bench.command import SeedOption
+from server.bench.prompts import PromptWriter
+from server.bench.report import exit_on_error, figures_table
+from server.bench.results import percentiles
+from server.bench.workloads import WARM_UP, Workload
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each case gives output tokens per second with prefill included, or says otherwise."""
+
+    client: Client
+    writer: PromptWriter
+    seed: int
+
+    def load(self, workload: Workload, **fields: Any) -> float:
+        prompts = self.writer.write(workload, self.seed)
+        chat = partial(self.client.chat, max_tokens=workload.output_tokens, **fields)
+        with ThreadPoolExecutor(workload.clients) as pool:
+            return _rate(lambda: list(pool.map(chat, prompts)))
+
+    def tiny_prompts(self) -> float:
+        words = random.Random(self.seed).sample(["Rivers?", "Bread?", "Chess?", "Moths?"], 3)
+        prompts = [Prompt("", f"{word} Explain.") for word in words]
+        return _rate(lambda: [self.client.chat(prompt, 64) for prompt in prompts])
+
+    def conversation(self) -> float:
+        turns = self.writer.write(Workload(1, 10, 80, 48), self.seed)
+        messages = [{"role": "system", "content": turns[0].system}]
+
+        def ask(turn: Prompt) -> Reply:
+            messages.append({"role": "user", "content": turn.user})
+            reply = self.client.chat(turn, 48, messages=messages)
+            messages.append({"role": "assistant", "content": reply.text})
+            return reply
+
+        return _rate(lambda: [ask(turn) for turn in turns])
+
+    def edit(self) -> float:
+        """The rate of decoding alone, for 500 tokens of code with the original as `prediction`."""
+        [tag] = self.writer.write(Workload(1, 1, 40, 1), self.seed)
+        code = inspect.getsource(colorsys.rgb_to_hls) + inspect.getsource(colorsys.rgb_to_hsv)
+        task = f"```python\n{code}```\nRename `maxc` to `top`. Reply with the whole code."
+        prediction = {"type": "content", "content": code}
+        ask = partial(
+            self.client.chat, Prompt(tag.system, task), 500, top_k=1, repetition_penalty=1.0
+        )
+        reply = ask(prediction=prediction)
+        return reply.usage.completion_tokens / (reply.arrivals[-1] - reply.arrivals[0])
+
+    def gap_ms(self) -> float:
+        """The p99 gap in four streams while a prompt of 4,000 tokens is read."""
+        [long] = self.writer.write(Workload(1, 1, 4000, 1), self.seed)
+        streams = self.writer.write(Workload(4, 4, 40, 1, open_questions=True), self.seed)
+        with ThreadPoolExecutor(len(streams)) as pool:
+            replies = pool.map(partial(self.client.chat, max_tokens=128), streams)
+            time.sleep(_HEAD_START)
+            end = _HEAD_START + self.client.chat(long, 1).arrivals[0]
+            pairs = [pair for reply in replies for pair in pairwise(reply.arrivals)]
+        gaps = percentiles([b - a for a, b in pairs if b > _HEAD_START and a < end])
+        return gaps.p99 * 1000 if gaps else math.nan
+
+
+_HEAD_START = 0.5  # seconds
+
+CASES: dict[str, Callable[[Trial], float]] = {
+    **{
+        f"clients-{n}": partial(Trial.load, workload=Workload(n, max(n, 4), 80, 64))
+        for n in (1, 2, 4, 8, 32, 128)
+    },
+    "prompt-10": Trial.tiny_prompts,
+    **{
+        f"prompt-{n}": partial(Trial.load, workload=Workload(1, 1, n, 64))
+        for n in (1000, 7500, 30000)
+    },
+    "n-8": partial(Trial.load, workload=Workload(1, 2, 200, 64), n=8),
+    "ten-turns": Trial.conversation,
+    "top-p": partial(Trial.load, workload=Workload(8, 8, 40, 48), top_k=0),
+    "edit": Trial.edit,
+    "gap-ms": Trial.gap_ms,
+}
+
+
+def _rate(run: Callable[[], Sequence[Reply]]) -> float:
+    start = time.perf_counter()
+    return sum(reply.usage.completion_tokens for reply in run()) / (time.perf_counter() - start)
+
+
+def main(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    servers: ServersOption = None,
+    cases: Annotated[
+        list[str] | None,
+        typer.Option("--case", "-c", help=", ".join(CASES), show_default="all but prompt-30000"),
+    ] = None,
+    seed: SeedOption = 0,
+) -> None:
+    """Run each case once on each server."""
+    names = cases or [name for name in CASES if name != "prompt-30000"]
+    if unknown := set(names) - CASES.keys():
+        raise typer.BadParameter(f"no such case: {', '.join(unknown)}")
+    columns = {}
+    with exit_on_error():
+        for server in servers or DEFAULT_SERVERS:
+            with running(prepare(server, checkpoint(model)), ROOT / "logs" / f"{server}.log") as up:
+                client = Client(up.url)
+                trial = Trial(client, PromptWriter(client.count_tokens, random.Random(seed)), seed)
+                for workload in WARM_UP:
+                    trial.load(workload)
+                columns[server] = [CASES[name](trial) for name in names]
+    table = figures_table("", *columns, caption="Output tokens/s, except for gap-ms.")
+    for name, *figures in zip(names, *columns.values(), strict=True):
+        table.add_row(name, *(f"{figure:,.2f}" for figure in figures))
+    rich.print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)
