@@ -6,8 +6,11 @@ from collections.abc import Callable
 
 from engine.batch import Backend, Samples
 from engine.channel import Channel
-from engine.messages import Abort, Request, StepReport
+from engine.grammars import GrammarCompiler
+from engine.messages import Abort, GrammarTokenizer, Request, StepReport
 from engine.scheduling.scheduler import Scheduler, Step
+
+_COMPILE_POLL = 0.005  # seconds that an idle engine waits for a grammar between looks at its socket
 
 
 class Engine:
@@ -16,6 +19,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, backend: Backend) -> None:
         self.scheduler = scheduler
         self._backend = backend
+        self._grammars = GrammarCompiler()
         self._in_flight: deque[tuple[Step, Callable[[], Samples], float]] = deque()
         self._last_end = 0.0  # of a step
 
@@ -44,10 +48,28 @@ class Engine:
     def serve(self, channel: Channel) -> None:
         """Runs until the channel closes."""
         while True:
-            for message in channel.receive(wait=self.idle):
+            for message in channel.receive(wait=self.idle and self._grammars.idle):
                 match message:
-                    case Request():
+                    case Request(grammar=None):
                         self.scheduler.add(message)
+                    case Request():
+                        self._grammars.add(message)
                     case Abort():
                         self.scheduler.abort(message.id)
-            channel.send(self.step())
+                        self._grammars.abort(message.id)
+                    case GrammarTokenizer():
+                        self._grammars.load(message)
+            compiled = self._admit_compiled()
+            report = self.step()
+            report.compiled = compiled
+            channel.send(report)
+
+    def _admit_compiled(self) -> dict[int, str]:
+        verdicts = {}
+        for request, outcome in self._grammars.take(_COMPILE_POLL if self.idle else 0):
+            if isinstance(outcome, str):
+                verdicts[request.id] = outcome
+            else:
+                verdicts[request.id] = ""
+                self.scheduler.add(request, outcome)
+        return verdicts

@@ -39,6 +39,15 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     prompt_logprobs: bool = False  # needs `sampling.top_logprobs`
     prediction: list[int] = []  # tokens that the answer will probably resemble
     cache_salt: bytes = b""  # only requests with the same salt share a prefix
+    grammar: str | None = None  # for llguidance; see `StepReport.compiled`
+
+
+class GrammarTokenizer(Struct, frozen=True, tag=True):
+    """Comes once, before the first grammar: it takes time and memory that most servers save."""
+
+    json: str  # in the format of tokenizer.json
+    token_count: int
+    end_tokens: list[int]
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -104,9 +113,10 @@ class StepReport(Struct, kw_only=True, tag=True):
     drafted: int = 0
     accepted: int = 0
     predicted: dict[int, tuple[int, int]] = {}  # drafts from `prediction`: accepted, rejected
+    compiled: dict[int, str] = {}  # "" for a grammar that compiled, or why its request is dropped
     load: Load = Load()
     began_at: float = 0.0  # time.monotonic(), which processes on one host share
 
 
-ToEngine = EngineConfig | Request | Abort
+ToEngine = EngineConfig | GrammarTokenizer | Request | Abort
 FromEngine = Progress | Failed | Ready | StepReport

@@ -8,7 +8,11 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from server.api.chat import chat_routes
-from server.api.openai_errors import HANDLED_ERRORS, error_response
+from server.api.completions import completion_routes
+from server.api.error_shapes import HANDLED_ERRORS, error_response
+from server.api.messages import message_routes
+from server.api.responses import response_routes
+from server.api.tokens import token_routes
 from server.api.transport import BodiesAreJson
 from server.errors import ApiError
 from server.pipeline import Pipeline
@@ -20,7 +24,8 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     app.add_middleware(BodiesAreJson)
     for kind in HANDLED_ERRORS:
         app.add_exception_handler(kind, error_response)
-    app.include_router(chat_routes(pipeline))
+    for routes in (chat_routes, completion_routes, response_routes, message_routes, token_routes):
+        app.include_router(routes(pipeline))
     started_at = int(time.time())
 
     @app.get("/v1/models")

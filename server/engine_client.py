@@ -26,23 +26,24 @@ class TokenStream:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    grammar_verdict: str | None = None  # see `StepReport.compiled`
 
 
 class EngineClient:
     def __init__(self, send: Callable[[ToEngine], None], metrics: Metrics) -> None:
-        self._send = send
+        self.send = send
         self._metrics = metrics
         self._streams: dict[int, TokenStream] = {}
         self.alive = True
 
     def submit(self, stream: TokenStream) -> None:
         self._streams[stream.request.id] = stream
-        self._send(stream.request)
+        self.send(stream.request)
 
     def abort(self, stream: TokenStream) -> None:
         """Does nothing for a stream that has ended."""
         if self._streams.pop(stream.request.id, None):
-            self._send(Abort(stream.request.id))
+            self.send(Abort(stream.request.id))
 
     def deliver(self, report: StepReport) -> None:
         """A report may still name streams that were aborted."""
@@ -73,6 +74,10 @@ class EngineClient:
             if stream := streams.get(request_id):
                 stream.accepted_prediction_tokens += accepted
                 stream.rejected_prediction_tokens += rejected
+        for request_id, verdict in report.compiled.items():
+            if stream := streams.get(request_id):
+                stream.grammar_verdict = verdict
+                stream.changed.set()
         for request_id, reason in report.finished.items():
             self._finish(request_id, reason)
 

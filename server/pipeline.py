@@ -2,41 +2,55 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from hashlib import sha256
-from itertools import count
+from itertools import count, product
 
+import regex
 from msgspec.structs import replace
 
-from engine.messages import Request, Sampling
+from engine.messages import GrammarTokenizer, Request
 from server.engine_client import EngineClient, TokenStream
 from server.errors import ApiError
 from server.generation import Choice, Generation
+from server.job import Caller, Job, RawPrompts
 from server.metrics import Metrics
 from server.model import Model
+from server.text.calls import CallParser, call_opening
+from server.text.conversation import Conversation
+from server.text.decoding import TextDecoder
+from server.text.grammars import MAX_GRAMMAR_LENGTH, unenforceable
+from server.text.reading import Reader
+from server.text.stops import StopScanner
+from server.text.tools import ToolUse, tool_grammar
 
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    prompt: list[int]
-    sampling: Sampling
-    arrived_at: float  # time.monotonic()
-    max_tokens: int | None = None  # None: as many as the context has room for
-    choices: int = 1
-    seed: int | None = None
-    stops: Sequence[str] = ()
-    ignore_eos: bool = False
+MAX_SEQUENCES = 1024  # prompts times choices
+MAX_PROMPT_LOGPROBS = 1_000_000  # values in one reply, which is built in memory
 
 
 @dataclass(frozen=True)
+class _Plan:
+    requests: list[Request]  # one for each prompt, still without id and noise
+    call_opening: regex.Pattern[str] | None
+
+
 class Pipeline:
-    model: Model
-    names: list[str]  # the first is the model's own, and the rest are aliases
-    max_model_len: int
-    engine: EngineClient
-    metrics: Metrics
-    _request_ids: "count[int]" = field(default_factory=count)
+    def __init__(
+        self,
+        model: Model,
+        names: list[str],
+        max_model_len: int,
+        engine: EngineClient,
+        metrics: Metrics,
+    ) -> None:
+        self.model = model
+        self.names = names  # the first is the model's own, and the rest are aliases
+        self.max_model_len = max_model_len
+        self.engine = engine
+        self.metrics = metrics
+        self._request_ids = count()
+        self._tokenizer_sent: asyncio.Task[None] | None = None
 
     def resolve_name(self, name: str | None) -> str:
         if name and name not in self.names:
@@ -48,52 +62,176 @@ class Pipeline:
             )
         return name or self.names[0]
 
-    def start(self, job: Job) -> Generation:
-        """Raises ApiError before anything is submitted."""
-        max_tokens = self._output_limit(job)
-        self._check_vocabulary(job)
+    async def tokenize(
+        self, source: Conversation | RawPrompts, tools: ToolUse | None = None
+    ) -> list[list[int]]:
+        return await asyncio.to_thread(self._encode, source, tools)
+
+    async def start(self, job: Job, caller: Caller) -> Generation:
+        """Returns once the job can no longer be refused, so before any header is sent."""
+        plan = await asyncio.to_thread(self._plan, job)
+        constrained = plan.requests[0].grammar is not None
+        if constrained:
+            self._tokenizer_sent = self._tokenizer_sent or asyncio.create_task(
+                self._send_tokenizer()
+            )
+            await asyncio.shield(self._tokenizer_sent)
         if not self.engine.alive:
             raise ApiError("The engine has stopped.", status=503)
 
+        generation = self._submit(job, plan, caller)
+        try:
+            if constrained and (reason := await generation.grammar_refusal()):
+                raise unenforceable(_grammar_param(job), reason)
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    def check_tokens(self, param: str, tokens: Collection[int]) -> None:
+        """Kernels index by token without a check of their own."""
+        limit = self.model.spec.token_count
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < limit:
+                reason = f"{param}: token {token} is not in the vocabulary of {limit} tokens."
+                raise ApiError(reason, param=param)
+
+    def _submit(self, job: Job, plan: _Plan, caller: Caller) -> Generation:
         seed = secrets.randbits(64) if job.seed is None else job.seed
         changed = asyncio.Event()
-        choices = []
-        for index in range(job.choices):
-            request = Request(
-                id=next(self._request_ids),
-                prompt=job.prompt,
-                max_tokens=max_tokens,
-                sampling=replace(job.sampling, noise_key=_noise_key(seed, index)),
-                stop_tokens=frozenset() if job.ignore_eos else self.model.end_tokens,
-            )
-            stream = TokenStream(request, changed, job.arrived_at, counts_prompt=index == 0)
-            choices.append(Choice(index, stream, self.model.vocabulary, job.stops))
+        choices: list[Choice] = []
+        for request, draw in product(plan.requests, range(job.choices)):
+            sampling = replace(request.sampling, noise_key=_noise_key(seed, draw))
+            request = replace(request, id=next(self._request_ids), sampling=sampling)
+            stream = TokenStream(request, changed, caller.arrived_at, counts_prompt=draw == 0)
+            reader = self._reader(job, plan)
+            choices.append(Choice(len(choices), stream, reader, scores_only=job.max_tokens == 0))
         return Generation(choices, changed, self.engine, self.metrics)
 
-    def _output_limit(self, job: Job) -> int:
-        room, wanted = self.max_model_len - len(job.prompt), job.max_tokens or 1
+    def _reader(self, job: Job, plan: _Plan) -> Reader:
+        vocabulary, source = self.model.vocabulary, job.input
+        skipped = vocabulary.special.union(() if job.keep_stop else plan.requests[0].stop_tokens)
+        continues = isinstance(source, RawPrompts) or source.continue_final_message
+        return Reader(
+            TextDecoder(vocabulary, skipped, begins_text=not (continues or job.format)),
+            StopScanner(job.stops, job.keep_stop) if job.stops else None,
+            CallParser(plan.call_opening) if plan.call_opening else None,
+            job.min_tokens,
+        )
+
+    async def _send_tokenizer(self) -> None:
+        model = self.model
+        text = await asyncio.to_thread(model.prompts.grammar_tokenizer)
+        self.engine.send(GrammarTokenizer(text, model.spec.token_count, sorted(model.end_tokens)))
+
+    def _plan(self, job: Job) -> _Plan:
+        """All the work that grows with the request, and so is done off the event loop."""
+        sampling = replace(
+            self.model.default_sampling, top_logprobs=job.top_logprobs, **job.sampling
+        )
+        self.check_tokens("logit_bias", sampling.logit_bias)
+        self.check_tokens("stop_token_ids", job.stop_tokens)
+        prompts = self._encode(job.input, job.tools)
+        _check_size(job, prompts)
+        limits = [self._output_limit(job, prompt) for prompt in prompts]
+        shared = Request(
+            id=-1,
+            prompt=[],
+            max_tokens=0,
+            sampling=sampling,
+            stop_tokens=self._stop_tokens(job),
+            min_tokens=job.min_tokens,
+            prompt_logprobs=job.prompt_logprobs,
+            cache_salt=job.cache_salt.encode(errors="surrogatepass"),
+            grammar=self._grammar(job),
+        )
+        requests = [
+            replace(shared, prompt=prompt, max_tokens=limit)
+            for prompt, limit in zip(prompts, limits, strict=True)
+        ]
+        if not job.tools:
+            return _Plan(requests, None)
+        names = [tool.name for tool in job.tools.allowed]
+        return _Plan(requests, call_opening(names, after_text=not job.format))
+
+    def _encode(self, source: Conversation | RawPrompts, tools: ToolUse | None) -> list[list[int]]:
+        encoder = self.model.prompts
+        if isinstance(source, Conversation):
+            declared = [tool.for_template() for tool in tools.declared] if tools else []
+            return [encoder.encode_chat(source, declared)]
+
+        def encode(prompt: str | list[int]) -> list[int]:
+            if isinstance(prompt, list):
+                return prompt
+            if source.suffix:
+                return encoder.encode_infill(prompt, source.suffix)
+            return encoder.encode_raw(prompt, source.add_special_tokens)
+
+        return list(map(encode, source.prompts))
+
+    def _output_limit(self, job: Job, prompt: list[int]) -> int:
+        if not prompt:
+            raise ApiError(f"{job.input_param}: the prompt has no tokens.", param=job.input_param)
+        self.check_tokens(job.input_param, prompt)
+        room = self.max_model_len - len(prompt)
+        wanted = 1 if job.max_tokens is None or job.yields_to_context else job.max_tokens
         if wanted > room:
-            remedy = "Shorten the input" if room < 1 else f"Set max_tokens to {room} or less"
+            remedy = "Shorten the input" if room < 1 else f"Set {job.limit_param} to {room} or less"
             # LangChain and LiteLLM recognise an overflow by these very words.
             raise ApiError(
                 f"This model's maximum context length is {self.max_model_len} tokens. The input of "
-                f"{len(job.prompt)} tokens, with {wanted} for the answer, exceeds the context "
+                f"{len(prompt)} tokens, with {wanted} for the answer, exceeds the context "
                 f"window. {remedy}.",
-                param="messages" if room < 1 else "max_tokens",
+                param=job.input_param if room < 1 else job.limit_param,
                 code="context_length_exceeded",
             )
-        return job.max_tokens or room
+        limit = room if job.max_tokens is None else min(job.max_tokens, room)
+        if job.min_tokens > limit:
+            reason = f"min_tokens is more than the {limit} tokens that the answer may have."
+            raise ApiError(reason, param="min_tokens")
+        return max(limit, 1)  # the engine always samples, and the last token needs no room
 
-    def _check_vocabulary(self, job: Job) -> None:
-        """Kernels index by token without a check of their own."""
-        if not job.prompt:
-            raise ApiError("The prompt has no tokens.", param="messages")
-        limit = self.model.spec.token_count
-        for param, tokens in (("messages", job.prompt), ("logit_bias", job.sampling.logit_bias)):
-            for token in (min(tokens, default=0), max(tokens, default=0)):
-                if not 0 <= token < limit:
-                    reason = f"{param}: token {token} is not in the vocabulary of {limit} tokens."
-                    raise ApiError(reason, param=param)
+    def _stop_tokens(self, job: Job) -> frozenset[int]:
+        ends = self.model.end_tokens
+        if isinstance(job.input, RawPrompts) and job.input.suffix:
+            ends = ends.union(self.model.prompts.infill_ends)
+        return frozenset(job.stop_tokens).union(() if job.ignore_eos else ends)
+
+    def _grammar(self, job: Job) -> str | None:
+        if job.tools:
+            grammar = tool_grammar(job.tools, job.format, self.model.prompts.controls)
+        elif job.format:
+            grammar = job.format.lark()
+        else:
+            return None
+        param = _grammar_param(job)
+        if len(grammar) > 2 * MAX_GRAMMAR_LENGTH:
+            raise unenforceable(param, "it is too long")
+        # Each would end a reply where the grammar does not, or go on where it does.
+        for name, conflicts in (
+            ("stop", job.format and job.stops),
+            ("stop_token_ids", not self.model.end_tokens.issuperset(job.stop_tokens)),
+            ("min_tokens", job.min_tokens),
+            ("ignore_eos", job.ignore_eos),
+        ):
+            if conflicts:
+                reason = f"{name} cannot be combined with {param}: the reply might not be valid."
+                raise ApiError(reason, param=name)
+        return grammar
+
+
+def _check_size(job: Job, prompts: list[list[int]]) -> None:
+    if len(prompts) * job.choices > MAX_SEQUENCES:
+        reason = f"{job.input_param}: prompts times n must be at most {MAX_SEQUENCES}."
+        raise ApiError(reason, param=job.input_param)
+    scores = sum(map(len, prompts)) * job.choices * (1 + (job.top_logprobs or 0))
+    if job.prompt_logprobs and scores > MAX_PROMPT_LOGPROBS:
+        reason = f"echo would return over {MAX_PROMPT_LOGPROBS:,} logprobs. Send fewer prompts."
+        raise ApiError(reason, param="echo")
+
+
+def _grammar_param(job: Job) -> str:
+    return job.format.param if job.format else "tools"
 
 
 def _noise_key(seed: int, choice: int) -> int:

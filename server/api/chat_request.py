@@ -1,79 +1,27 @@
 """The body of POST /v1/chat/completions."""
 
-import json
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from engine.messages import MAX_TOP_LOGPROBS
-from server.api.fields import MAX_CHOICES, Body, SamplingFields, Stops, StreamOptions
+from server.api.fields import (
+    Body,
+    ChoiceFields,
+    Content,
+    Limit,
+    TemplateFields,
+    TopLogprobs,
+    joined,
+)
 from server.errors import ApiError
-from server.text.prompt import Message
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that do not.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "documents": ([],),
-    "truncate_prompt_tokens": (),
-    "prompt_logprobs": (),
-    "echo": (False,),
-    "use_beam_search": (False,),
-    "best_of": (1,),
-    "cache_salt": (),
-}
-
-
-class Part(Body):
-    type: str
-    text: str = ""
-    refusal: str = ""
-
-    @field_validator("type")
-    @classmethod
-    def _is_text(cls, kind: str) -> str:
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"this model reads only text, not {kind!r} parts")
-        return kind
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+from server.job import Job
+from server.text.conversation import Json, Message, message, past_call
+from server.text.tools import Tool, ToolUse, tool_use
 
 
 class FunctionCall(Body):
     name: str
-    arguments: str | dict[str, Any] = ""
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates write the arguments as JSON, so a string would be encoded twice."""
-        arguments = self.arguments or {}
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = json.loads(arguments)
-        return {"name": self.name, "arguments": arguments}
+    arguments: str | Json = ""
 
 
 class ToolCall(Body):
@@ -82,11 +30,10 @@ class ToolCall(Body):
 
 
 class ChatMessage(Body):
+    unsupported = {"audio": ()}
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[
-        list[Part] | None,
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part] | None),
-    ] = None
+    content: Content | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] = []
@@ -99,40 +46,76 @@ class ChatMessage(Body):
         return self
 
     def for_template(self) -> Message:
-        """Templates know neither the developer role, nor parts, nor null content."""
-        message: Message = {
-            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
-            "content": "\n".join(part.text or part.refusal for part in self.content or ()),
-            **self.model_dump(include={"name", "tool_call_id"}, exclude_none=True),
-        }
         calls = [ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
-        if calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": call.function.for_template()}
-                for call in calls
-            ]
-        return message
+        past = [past_call(call.id, call.function.name, call.function.arguments) for call in calls]
+        labels = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        return message(self.role, joined(self.content or ()), past) | labels
 
 
-class ChatRequest(SamplingFields):
-    model: str | None = None
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatFields(TemplateFields):
+    """All that decides the prompt."""
+
     messages: list[ChatMessage] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stops = []
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    ignore_eos: bool = False
-    return_token_ids: bool = False
+    tools: list[FunctionTool] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
 
-    def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                reason = f"{name} is not supported by this server. Send the request without it."
-                raise ApiError(reason, param=name, code="unsupported_parameter")
+    def turns(self) -> list[Message]:
+        return [turn.for_template() for turn in self.messages]
+
+    def tool_use(self) -> ToolUse | None:
+        functions = (tool.function for tool in self.tools)
+        tools = [Tool(f.name, f.description, f.parameters, f.strict) for f in functions]
+        match self.tool_choice:
+            case "none" | "auto" | "required" as mode:
+                return tool_use(tools, mode, parallel=self.parallel_tool_calls)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+                return tool_use(tools, mode, list(map(_name, allowed)), self.parallel_tool_calls)
+        return tool_use(tools, "required", [_name(self.tool_choice)], parallel=False)
+
+
+def _name(choice: object) -> str:
+    match choice:
+        case {"function": {"name": str(name)}}:
+            return name
+    reason = "tool_choice must be none, auto, required, a function or allowed_tools."
+    raise ApiError(reason, param="tool_choice")
+
+
+class ChatRequest(ChoiceFields, ChatFields):
+    unsupported = ChoiceFields.unsupported | {
+        "audio": (),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "moderation": (),
+        "web_search_options": (),
+    }
+
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return self.choices_job(
+            input=self.conversation(self.turns()),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            tools=self.tool_use(),
+        )

@@ -1,28 +1,48 @@
 """Request fields that the dialects share. Every number has a finite, closed range."""
 
-from typing import Annotated, Any
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec.structs import replace
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from engine.messages import MAX_LOGIT_BIASES, Sampling
+from engine.messages import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from server.errors import ApiError
+from server.job import Job
+from server.text.conversation import Conversation, Json, Message
+from server.text.grammars import Format, FormatKind
 
 MAX_CHOICES = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1000
+MAX_STOP_TOKENS = 1024
+
+Limit = Annotated[int, Field(ge=1, lt=2**31)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class Body(BaseModel):
-    """Null means absent, and unknown fields are accepted."""
+    """Null means absent. Unknown fields are accepted, unless they would change the answer."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    # Such fields, each with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
-        return data
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name in given.keys() & cls.unsupported.keys():
+            if given[name] not in cls.unsupported[name]:
+                reason = f"{name} is not supported by this server. Send the request without it."
+                raise ApiError(reason, param=name, code="unsupported_parameter")
+        return given
+
+    def as_given(self) -> Json:
+        return self.model_dump(exclude_unset=True, by_alias=True)
 
 
 def _stop_list(stop: Any) -> Any:
@@ -37,6 +57,89 @@ Stops = Annotated[
 ]
 
 
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+OR_STRING = BeforeValidator(_as_parts, json_schema_input_type=str | list[Json])
+
+
+class TextPart(Body):
+    """A part of a message's content, in any dialect."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("text", "input_text", "output_text", "refusal")
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+    @field_validator("type")
+    @classmethod
+    def _is_text(cls, kind: str) -> str:
+        if kind not in cls.kinds:
+            raise ValueError(f"this model reads only text, not {kind!r} parts")
+        return kind
+
+
+Content = Annotated[list[TextPart], OR_STRING]
+
+
+def joined(parts: Iterable[TextPart]) -> str:
+    return "\n".join(part.text or part.refusal for part in parts)
+
+
+class TextFormat(Body):
+    """The Responses and Messages form. Chat nests the schema one level deeper."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema_: Json | None = Field(default=None, alias="schema")
+
+    def format(self, param: str) -> Format | None:
+        if self.type == "text":
+            return None
+        schema = {"type": "object"} if self.type == "json_object" else self.schema_
+        if schema is None:
+            raise ApiError(f"{param}: the type json_schema needs a schema.", param=param)
+        return Format("json", schema, param)
+
+
+class ResponseFormat(TextFormat):
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_schema(cls, data: Any) -> Any:
+        match data:
+            case {"json_schema": {"schema": schema}}:
+                return data | {"schema": schema}
+        return data
+
+
+class StructuredOutputs(Body):
+    unsupported = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    json_: Annotated[
+        Json | None, BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
+    ] = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1)
+    grammar: str | None = None
+
+    def formats(self) -> list[Format]:
+        given: list[tuple[FormatKind, Any]] = [
+            ("json", self.json_),
+            ("json", {"type": "object"} if self.json_object else None),
+            ("regex", self.regex),
+            ("choice", self.choice),
+            ("grammar", self.grammar),
+        ]
+        return [Format(kind, v, f"structured_outputs.{kind}") for kind, v in given if v is not None]
+
+
 class SamplingFields(Body):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -49,13 +152,90 @@ class SamplingFields(Body):
         None, max_length=MAX_LOGIT_BIASES
     )
 
-    def sampling(self, defaults: Sampling, top_logprobs: int | None) -> Sampling:
+    def sampling(self) -> Json:
         given = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
         if self.top_k == -1:  # vLLM's older spelling of "off"
             given["top_k"] = 0
-        return replace(defaults, top_logprobs=top_logprobs, **given)
+        return given
+
+
+class GenerationFields(SamplingFields):
+    """With vLLM's extras, which every dialect takes under the same names."""
+
+    unsupported = {
+        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "chat_template": (),
+        "documents": ([],),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "skip_special_tokens": (True,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS)
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    cache_salt: str = Field("", max_length=1024)
+
+    def shared_job(self, own_format: Format | None, **own: Any) -> Job:
+        formats = [*filter(None, [own_format]), *self.structured_outputs.formats()]
+        if len(formats) > 1:
+            reason = f"Give one format, not both {formats[0].param} and {formats[1].param}."
+            raise ApiError(reason, param="structured_outputs")
+        return Job(
+            sampling=self.sampling(),
+            seed=self.seed,
+            ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
+            stop_tokens=self.stop_token_ids,
+            keep_stop=self.include_stop_str_in_output,
+            format=formats[0] if formats else None,
+            cache_salt=self.cache_salt,
+            **own,
+        )
+
+
+class TemplateFields(Body):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+
+    def conversation(self, messages: list[Message], prefilled: bool = False) -> Conversation:
+        continues = self.continue_final_message or prefilled
+        if continues and self.add_generation_prompt:
+            reason = "add_generation_prompt cannot be combined with continuing the final message."
+            raise ApiError(reason, param="add_generation_prompt")
+        return Conversation(
+            messages=messages,
+            add_generation_prompt=not continues and self.add_generation_prompt is not False,
+            continue_final_message=continues,
+            template_variables=self.chat_template_kwargs,
+        )
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class ChoiceFields(GenerationFields):
+    """What Chat Completions and Completions have in common."""
+
+    n: Choices = 1
+    stop: Stops = []
+    response_format: ResponseFormat = ResponseFormat()
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def choices_job(self, **own: Any) -> Job:
+        text_format = self.response_format.format("response_format")
+        return self.shared_job(text_format, choices=self.n, stops=self.stop, **own)

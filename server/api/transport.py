@@ -1,34 +1,53 @@
-"""Replies that free their generation however they end, a hang-up included."""
+"""From a job to an HTTP reply that frees its generation however it ends, a hang-up included."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+import time
+from collections.abc import AsyncIterator
+from hashlib import sha256
+from typing import Protocol
 
-import msgspec
-from fastapi import Response
+from fastapi import Request, Response
 from sse_starlette import EventSourceResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server.generation import Generation
+from server.api.wire import json_response
+from server.errors import ApiError
+from server.generation import Generation, Piece
+from server.job import Caller
+from server.text.conversation import Json
 
 _SEND_TIMEOUT = 60  # seconds that a client may leave its stream unread
-# Legal inside a JSON string, but clients that use str.splitlines() would cut the event there.
-_LINE_BREAKS = {c.encode(): rb"\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
 
 
-def event(payload: Any) -> bytes:
-    """One server-sent event."""
-    data = msgspec.json.encode(payload)
-    if not data.isascii():
-        for line_break, escape in _LINE_BREAKS.items():
-            data = data.replace(line_break, escape)
-    return b"data: %b\n\n" % data
+class Reply(Protocol):
+    """A dialect's words for one generation."""
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        """From one piece for each choice."""
+
+    def events(self, piece: Piece) -> bytes:
+        """Nothing is sent before the first piece, since benchmarks time the first event."""
+
+    def closing(self) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes:
+        """To the SDKs a stream that merely ends looks complete."""
 
 
-class EventStream(EventSourceResponse):
-    def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
-        super().__init__(events, sep="\n", send_timeout=_SEND_TIMEOUT)
+def caller_of(request: Request) -> Caller:
+    headers = request.headers
+    key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2].strip()
+    return Caller(sha256(key.encode()).digest(), time.monotonic())
+
+
+def respond(generation: Generation, reply: Reply, stream: bool) -> Response:
+    return _EventStream(generation, reply) if stream else _WholeReply(generation, reply)
+
+
+class _EventStream(EventSourceResponse):
+    def __init__(self, generation: Generation, reply: Reply) -> None:
         self._generation = generation
+        super().__init__(self._events(reply), sep="\n", send_timeout=_SEND_TIMEOUT)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -36,24 +55,33 @@ class EventStream(EventSourceResponse):
         finally:  # not in the generator, whose `finally` never runs if it never started
             self._generation.close()
 
+    async def _events(self, reply: Reply) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._generation.pieces():
+                if events := reply.events(piece):
+                    yield events
+            yield reply.closing()
+        except ApiError as error:
+            yield reply.failure(error)
 
-class WholeReply(Response):
-    def __init__(self, generation: Generation, build: Callable[[], Awaitable[Any]]) -> None:
+
+class _WholeReply(Response):
+    def __init__(self, generation: Generation, reply: Reply) -> None:
         super().__init__()
         self._generation = generation
-        self._build = build
+        self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left to receive is the disconnect.
-        hang_up, reply = asyncio.ensure_future(receive()), asyncio.ensure_future(self._build())
+        hang_up = asyncio.ensure_future(receive())
+        pieces = asyncio.ensure_future(self._generation.joined())
         try:
-            await asyncio.wait([hang_up, reply], return_when=asyncio.FIRST_COMPLETED)
-            if reply.done():
-                body = msgspec.json.encode(reply.result())
-                await Response(body, media_type="application/json")(scope, receive, send)
+            await asyncio.wait([hang_up, pieces], return_when=asyncio.FIRST_COMPLETED)
+            if pieces.done():
+                await json_response(self._reply.whole(pieces.result()))(scope, receive, send)
         finally:
             hang_up.cancel()
-            reply.cancel()
+            pieces.cancel()
             self._generation.close()
 
 

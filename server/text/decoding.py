@@ -1,11 +1,13 @@
-"""Tokens to text, one at a time."""
+"""Tokens to text, as they come."""
 
 import codecs
 import json
 import re
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING
 
 from engine.config import StartupError
+from server.text.calls import CLOSE_TAG, OPEN_TAG
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -21,7 +23,10 @@ class Vocabulary:
     def __init__(self, tokenizer: "TokenizersBackend") -> None:
         self._tokenizer = tokenizer.backend_tokenizer
         added = tokenizer.added_tokens_decoder
-        self.special = frozenset(token for token in added if added[token].special)
+        tags = (OPEN_TAG, CLOSE_TAG)  # the call parser has to see them
+        self.special = frozenset(
+            t for t in added if added[t].special and added[t].content not in tags
+        )
         self._spellings = {token: added[token].content.encode() for token in added}
 
         decoder = json.loads(self._tokenizer.decoder.__getstate__())
@@ -39,6 +44,11 @@ class Vocabulary:
             self._spellings[token] = self._spell(self._tokenizer.id_to_token(token) or "")
         return self._spellings[token]
 
+    def decode(self, tokens: Iterable[int]) -> str:
+        """A whole text, special tokens included."""
+        decoder = TextDecoder(self)
+        return decoder.push(tokens) + decoder.flush()
+
     def _spell(self, piece: str) -> bytes:
         if self._byte_level:
             return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1")
@@ -48,20 +58,24 @@ class Vocabulary:
 
 
 class TextDecoder:
-    """Gives out whole characters only, and leaves out special tokens."""
+    """Gives out whole characters only.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    `begins_text` drops the space that some tokenizers put before a text's first word.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, skipped: Container[int] = (), begins_text: bool = True
+    ) -> None:
+        self._spelling = vocabulary.spelling
+        self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._strip_space = vocabulary.strips_first_space
+        self._strip_space = begins_text and vocabulary.strips_first_space
 
-    def push(self, token: int) -> str:
-        if token in self._vocabulary.special:
-            return ""
-        spelling = self._vocabulary.spelling(token)
-        if self._strip_space:
-            spelling, self._strip_space = spelling.removeprefix(b" "), False
-        return self._utf8.decode(spelling)
+    def push(self, tokens: Iterable[int]) -> str:
+        data = b"".join([self._spelling(token) for token in tokens if token not in self._skipped])
+        if self._strip_space and data:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
 
     def flush(self) -> str:
         """U+FFFD if the text was cut inside a character."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 class StopScanner:
     """Passes text on, holding back only what could begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
+        self._keep_stop = keep_stop
         self._stops = stops
         self._held = ""
         self.matched: str | None = None
@@ -21,7 +22,7 @@ class StopScanner:
         if found:
             end, start = min(found)
             self.matched, self._held = text[start:end], ""
-            return text[:start]
+            return text[: end if self._keep_stop else start]
         safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]

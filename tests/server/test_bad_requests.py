@@ -93,3 +93,80 @@ def test_half_an_emoji_reads_as_the_replacement_character(smol_server):
         ]
 
     assert prompt("Hi \ud83d") == prompt("Hi \ufffd")
+
+
+def tool(name="f", **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def parts(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else {}
+
+
+VALID = {
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/completions": {"prompt": "Hello!"},
+    "/v1/responses": {"input": "Hello!"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 5},
+    "/tokenize": {},
+    "/detokenize": {},
+}
+CHAT, RAW, RESPONSES, MESSAGES, TOKENIZE, DETOKENIZE = VALID
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "words"),
+    [
+        (CHAT, {"tools": [tool('a"b')]}, "the name"),
+        (CHAT, {"tools": [tool(), tool()]}, "different names"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        (CHAT, {"tools": [tool(parameters={"type": "string"}, strict=True)]}, "must be an"),
+        (CHAT, {"tools": [tool(parameters=nested(600))]}, "nested too deeply"),
+        (CHAT, {"tools": [tool()], "tool_choice": tool("g")}, "not among the tools"),
+        (CHAT, {"tools": [tool()], "tool_choice": "always"}, "tool_choice must be"),
+        (CHAT, {"tools": [tool()], "structured_outputs": {"regex": "a"}}, "only a JSON format"),
+        (CHAT, {"tool_choice": "required"}, "there is no tool"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "not a variable"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "combined"),
+        (CHAT, {"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+        (CHAT, {"stop_token_ids": [49152]}, "not in the vocabulary"),
+        (CHAT, {"messages": parts({"type": "input_audio"})}, "only text"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities is not supported"),
+        (RAW, {"prompt": ""}, "no tokens"),
+        (RAW, {"prompt": []}, "no tokens"),
+        (RAW, {"prompt": [1.5]}, "give a string"),
+        (RAW, {"prompt": [[1], [-1]]}, "not in the vocabulary"),
+        (RAW, {"prompt": [2**70]}, "not in the vocabulary"),
+        (RAW, {"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
+        (RAW, {"prompt": [1] * 500, "n": 128, "echo": True, "logprobs": 20}, "fewer prompts"),
+        (RAW, {"suffix": "end"}, "no fill-in-the-middle"),
+        (RAW, {"best_of": 2}, "best_of"),
+        (RESPONSES, {"input": []}, "at least one"),
+        (RESPONSES, {"input": [{"content": "x"}]}, "needs a role"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
+        (RESPONSES, {"input": parts({"type": "input_image"})}, "only text"),
+        (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"max_output_tokens": 10**5}, "Set max_output_tokens"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens"),
+        (MESSAGES, {"messages": parts({"type": "image"})}, "only text"),
+        (
+            MESSAGES,
+            {"messages": parts({"type": "tool_result", "content": [{"type": "image"}]})},
+            "only text",
+        ),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type"),
+        (TOKENIZE, {}, "either prompt or messages"),
+        (DETOKENIZE, {"tokens": [-1]}, "not in the vocabulary"),
+    ],
+)
+def test_every_dialect_says_what_is_wrong(smol, path, fields, words):
+    response = smol.http.post(path, json=VALID[path] | fields | {"stream": True})
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert words in error["message"]
+    assert ("param" in error) == (path != MESSAGES)

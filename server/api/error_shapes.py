@@ -1,25 +1,30 @@
-"""Every failure in OpenAI's error shape."""
+"""Every failure, in the error shape of the dialect that was spoken."""
 
 from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from server.api.wire import json_response
 from server.errors import ApiError
 
-HANDLED_ERRORS = (ApiError, RequestValidationError, HTTPException, Exception)
+HANDLED_ERRORS = (ApiError, RequestValidationError, HTTPException, RecursionError, Exception)
 
 
-def error_body(error: ApiError) -> dict[str, Any]:
+def openai_error(error: ApiError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    # A message may quote the request, and so half an emoji, which UTF-8 cannot carry.
-    message, param = (t and t.encode(errors="replace").decode() for t in (str(error), error.param))
-    return {"error": {"message": message, "type": kind, "param": param, "code": error.code}}
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}
 
 
-async def error_response(request: Request, error: Exception) -> JSONResponse:
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = "not_found_error" if error.status == 404 else kind
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+async def error_response(request: Request, error: Exception) -> Response:
     headers = None
     match error:
         case ApiError():
@@ -29,9 +34,12 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
         case HTTPException():
             reason = f"{error.detail}: {request.method} {request.url.path}"
             failure, headers = ApiError(reason, status=error.status_code), error.headers
+        case RecursionError():
+            failure = ApiError("The body is nested too deeply.")
         case _:
             failure = ApiError("The server failed. Its log has the cause.", status=500)
-    return JSONResponse(error_body(failure), failure.status, headers)
+    shape = anthropic_error if request.url.path.startswith("/v1/messages") else openai_error
+    return json_response(shape(failure), failure.status, headers)
 
 
 def _first_invalid_field(error: RequestValidationError) -> ApiError:
