@@ -1,5 +1,6 @@
 """Grammars over llguidance, compiled beside the engine's loop so that no step waits for one."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import lru_cache
@@ -8,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.batch import Ints
-from engine.messages import FinishReason, GrammarTokenizer, Request
+from engine.messages import GRAMMAR_STACK_BYTES, FinishReason, GrammarTokenizer, Request
 
 _CACHED_GRAMMARS = 128
 _WORKERS = 2  # so that one slow grammar does not hold up the rest
@@ -54,6 +55,7 @@ class GrammarCompiler:
         return not self._pending
 
     def load(self, tokenizer: GrammarTokenizer) -> None:
+        threading.stack_size(GRAMMAR_STACK_BYTES)
         self._tokenizer = self._workers.submit(
             LLTokenizer, tokenizer.json, tokenizer.token_count, tokenizer.end_tokens
         )
@@ -89,5 +91,5 @@ def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
         probe.rollback(1)
     if probe.is_error():
         reason = probe.get_error().removesuffix("<non-verbose/>").strip()
-        raise ValueError("it matches nothing" if reason == "NoExtensionBias" else reason[:500])
+        raise ValueError("it matches nothing" if reason == "NoExtensionBias" else reason)
     return matcher

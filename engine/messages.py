@@ -8,6 +8,10 @@ from engine.config import EngineConfig
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+MAX_GRAMMAR_LENGTH = 256_000
+# llguidance follows references by recursion, and on an ordinary stack a long chain of them kills
+# the process. This much address space holds the deepest grammar of that length.
+GRAMMAR_STACK_BYTES = 512 << 20
 
 FinishReason = Literal["stop", "length", "error"]
 

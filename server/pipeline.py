@@ -1,7 +1,9 @@
 """The way in, for every dialect: a job is checked, and becomes requests to the engine."""
 
 import asyncio
+import dataclasses
 import secrets
+import threading
 from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
@@ -10,7 +12,7 @@ from itertools import count, product
 import regex
 from msgspec.structs import replace
 
-from engine.messages import GrammarTokenizer, Request
+from engine.messages import GRAMMAR_STACK_BYTES, MAX_GRAMMAR_LENGTH, GrammarTokenizer, Request
 from server.engine_client import EngineClient, TokenStream
 from server.errors import ApiError
 from server.generation import Choice, Generation
@@ -18,9 +20,9 @@ from server.job import Caller, Job, RawPrompts
 from server.metrics import Metrics
 from server.model import Model
 from server.text.calls import CallParser, call_opening
-from server.text.conversation import Conversation
+from server.text.conversation import Conversation, with_answer_format
 from server.text.decoding import TextDecoder
-from server.text.grammars import MAX_GRAMMAR_LENGTH, unenforceable
+from server.text.grammars import TOO_LONG, unenforceable
 from server.text.reading import Reader
 from server.text.stops import StopScanner
 from server.text.tools import ToolUse, tool_grammar
@@ -49,6 +51,7 @@ class Pipeline:
         self.max_model_len = max_model_len
         self.engine = engine
         self.metrics = metrics
+        threading.stack_size(GRAMMAR_STACK_BYTES)  # for the threads that plan jobs
         self._request_ids = count()
         self._tokenizer_sent: asyncio.Task[None] | None = None
 
@@ -131,7 +134,11 @@ class Pipeline:
         )
         self.check_tokens("logit_bias", sampling.logit_bias)
         self.check_tokens("stop_token_ids", job.stop_tokens)
-        prompts = self._encode(job.input, job.tools)
+        source = job.input
+        if isinstance(source, Conversation) and job.tools and job.format:
+            messages = with_answer_format(source.messages, job.format.value)
+            source = dataclasses.replace(source, messages=messages)
+        prompts = self._encode(source, job.tools)
         _check_size(job, prompts)
         limits = [self._output_limit(job, prompt) for prompt in prompts]
         shared = Request(
@@ -176,12 +183,12 @@ class Pipeline:
         room = self.max_model_len - len(prompt)
         wanted = 1 if job.max_tokens is None or job.yields_to_context else job.max_tokens
         if wanted > room:
-            remedy = "Shorten the input" if room < 1 else f"Set {job.limit_param} to {room} or less"
+            remedy = "shorten it" if room < 1 else f"set {job.limit_param} to {room} or less"
             # LangChain and LiteLLM recognise an overflow by these very words.
             raise ApiError(
                 f"This model's maximum context length is {self.max_model_len} tokens. The input of "
                 f"{len(prompt)} tokens, with {wanted} for the answer, exceeds the context "
-                f"window. {remedy}.",
+                f"window. The prompt is too long for this: {remedy}.",
                 param=job.input_param if room < 1 else job.limit_param,
                 code="context_length_exceeded",
             )
@@ -205,8 +212,8 @@ class Pipeline:
         else:
             return None
         param = _grammar_param(job)
-        if len(grammar) > 2 * MAX_GRAMMAR_LENGTH:
-            raise unenforceable(param, "it is too long")
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            raise unenforceable(param, TOO_LONG)
         # Each would end a reply where the grammar does not, or go on where it does.
         for name, conflicts in (
             ("stop", job.format and job.stops),

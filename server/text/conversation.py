@@ -21,6 +21,9 @@ To call one, reply with its name and its arguments in this form:
 {OPEN_TAG}
 {{"name": <function name>, "arguments": <JSON object>}}
 {CLOSE_TAG}"""
+_CHECKING = "Let me check."
+_AFTER_RESULTS = "Use this to answer my question."
+_ANSWER_INSTRUCTIONS = "Give your final answer as JSON, with no tags around it, in this schema: %s"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,28 +54,51 @@ def tool_result(call_id: str, content: str) -> Message:
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Json]) -> list[Message]:
-    """For a template that would drop tools, calls or results, or has another format for them."""
+    """For a template that would drop tools, calls or results, or has another format for them.
+
+    Past calls are told in prose, beside their results. A small model that finds one in its own
+    turn repeats it instead of answering.
+    """
+    answered = {turn.get("tool_call_id") for turn in messages}
+    calls: dict[str | None, Json] = {}
     plain: list[Message] = []
     for are_results, run in groupby(messages, lambda turn: turn["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-            plain.append(message("user", "\n".join(results)))
-        else:
-            plain += map(_calls_as_text, run)
+            results = [_result(calls.get(turn.get("tool_call_id")), turn) for turn in run]
+            plain.append(message("user", "\n\n".join([*results, _AFTER_RESULTS])))
+            continue
+        for turn in run:
+            if own := turn.get("tool_calls"):
+                calls |= {call["id"]: call for call in own}
+                others = [f"{_called(call)}." for call in own if call["id"] not in answered]
+                turn = message("assistant", " ".join([turn["content"] or _CHECKING, *others]))
+            plain.append(turn)
     if not tools:
         return plain
     instructions = _TOOL_INSTRUCTIONS % "\n".join(_dumps(tool["function"]) for tool in tools)
-    if plain[0]["role"] == "system":
-        instructions = f"{plain.pop(0)['content']}\n\n{instructions}"
-    return [message("system", instructions), *plain]
+    return _instructed(plain, instructions)
 
 
-def _calls_as_text(turn: Message) -> Message:
-    calls = [
-        f"{OPEN_TAG}\n{_dumps(c['function'])}\n{CLOSE_TAG}" for c in turn.get("tool_calls", ())
-    ]
-    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+def with_answer_format(messages: list[Message], schema: Json) -> list[Message]:
+    """For a choice between a call and JSON: a model that is told only of calls makes no end."""
+    return _instructed(messages, _ANSWER_INSTRUCTIONS % _dumps(schema))
+
+
+def _instructed(messages: list[Message], instructions: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    return [message("system", instructions), *messages]
+
+
+def _called(call: Json) -> str:
+    function = call["function"]
+    return f"The function {function['name']} was called with {_dumps(function['arguments'])}"
+
+
+def _result(call: Json | None, result: Message) -> str:
+    subject = f"{_called(call)} and" if call else "The function"
+    return f"{subject} returned: {result['content']}"
 
 
 def _dumps(value: Any) -> str:

@@ -1,6 +1,7 @@
 """What a reply must look like, in llguidance's Lark syntax. The engine compiles it."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,17 +10,22 @@ from typing import Any, Literal
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from engine.messages import MAX_GRAMMAR_LENGTH
 from server.errors import ApiError
 from server.text.conversation import Json
 
-MAX_GRAMMAR_LENGTH = 256_000
+TOO_LONG = f"its grammar is longer than {MAX_GRAMMAR_LENGTH:,} characters"
 
 FormatKind = Literal["json", "regex", "choice", "grammar"]
 
 # Unbounded, a model can fill its whole answer with it. Banned, it takes to empty arrays.
 _WHITESPACE = r" |\n[ \t]{0,20}"
+# Without the place in our Lark, which the user has never seen.
+_SCHEMA_ERROR = re.compile(
+    r"at \S+ failed to compile JSON schema: (.*?)(?:\n +\d+ \| |$)", re.DOTALL
+)
 # llguidance names the keyword in its other complaints.
-_KEYWORD_OF_COMPLAINT = (
+_KEYWORDS = (
     ("regex parse error", "pattern"),
     ("Pointer", "$ref"),
     ("Resource", "$ref"),
@@ -46,31 +52,33 @@ class Format:
                 case "grammar":
                     return any_to_lark(self.value.encode().decode())  # refuses half an emoji
         except Exception as error:  # the GBNF parser has no narrower type
-            raise unenforceable(self.param, error) from None
+            raise unenforceable(self.param, str(error)) from None
 
 
-def unenforceable(param: str, reason: object) -> ApiError:
-    return ApiError(f"{param} cannot be enforced: {reason}", param=param, code="invalid_grammar")
+def unenforceable(param: str, reason: str, where: str = "") -> ApiError:
+    if schema_error := _SCHEMA_ERROR.match(reason):
+        keywords = (f"{keyword}: " for words, keyword in _KEYWORDS if words in schema_error[1])
+        reason = next(keywords, "") + schema_error[1]
+    message = f"{param} cannot be enforced: {where}{reason[:500]}"
+    return ApiError(message, param=param, code="invalid_grammar")
 
 
 def json_rule(schema: Json, lenient: bool = False) -> str:
-    """Raises ValueError, naming the keyword. `lenient` passes over unimplemented keywords."""
+    """May raise ValueError. `lenient` passes over the keywords that cannot be enforced."""
     if not lenient and any(map(_counts_on_distinct_keys, _objects(schema))):
-        raise ValueError("minProperties: llguidance could reach it by repeating a key")
+        raise ValueError("minProperties could be met by repeating a key")
     # This replaces a client's own options, which could switch the guarantees off.
     options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    rule = f"%json {json.dumps(schema | {'x-guidance': options})}"
-    if reason := complaint(f"start: {rule}"):
-        keywords = (f"{keyword}: " for words, keyword in _KEYWORD_OF_COMPLAINT if words in reason)
-        raise ValueError(next(keywords, "") + reason)
-    return rule
+    text = json.dumps(schema | {"x-guidance": options})
+    return "%json " + text.replace('"$ref": "/$defs/', '"$ref": "#/$defs/')  # LiteLLM's spelling
 
 
 def complaint(lark: str) -> str:
-    """Why a grammar does not compile, as far as that is known without the vocabulary."""
-    if len(lark) > MAX_GRAMMAR_LENGTH:
-        return f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters"
-    return _validate(lark)
+    """Why a grammar does not compile, as far as that is known without the vocabulary.
+
+    It needs a thread with GRAMMAR_STACK_BYTES.
+    """
+    return TOO_LONG if len(lark) > MAX_GRAMMAR_LENGTH else _validate(lark)
 
 
 @lru_cache(256)
@@ -78,7 +86,7 @@ def _validate(lark: str) -> str:
     failed, reasons = LLMatcher.validate_grammar_with_warnings(
         lark, limits=LLParserLimits(verbose_errors=False)
     )
-    return reasons[0][:500] if failed else ""
+    return reasons[0] if failed else ""
 
 
 def _objects(value: Any) -> Iterator[Json]:

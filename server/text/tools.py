@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
+from engine.messages import MAX_GRAMMAR_LENGTH
 from server.errors import ApiError
 from server.text.calls import CLOSE_TAG, FENCE, GAP, OPEN_TAG, header
 from server.text.conversation import Json
@@ -14,6 +15,7 @@ from server.text.grammars import Format, complaint, json_rule, unenforceable
 
 MAX_TOOLS = 512
 
+_COMBINATORS = frozenset(["$ref", "allOf", "anyOf", "oneOf"])
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -30,15 +32,21 @@ class Tool:
 
     def arguments_rule(self, guided: bool) -> str:
         """A strict schema is enforced or refused. Any other guides the model as far as it can."""
-        schema = {"additionalProperties": False} if self.parameters is None else self.parameters
+        schema = {"properties": {}} if self.parameters is None else self.parameters
+        if "properties" in schema and not schema.keys() & _COMBINATORS:
+            # Frameworks leave this out, and then fail on an argument that the model made up.
+            schema = {"additionalProperties": False} | schema
         try:
             if schema.get("type", "object") != "object":
                 raise ValueError('type: the arguments must be an "object"')
             if self.strict or guided:
-                return json_rule(schema | {"type": "object"}, lenient=not self.strict)
+                rule = json_rule(schema | {"type": "object"}, lenient=not self.strict)
+                if reason := complaint(f"start: {rule}"):
+                    raise ValueError(reason)
+                return rule
         except ValueError as error:
             if self.strict:
-                raise unenforceable("tools", f"in {self.name}, {error}") from None
+                raise unenforceable("tools", str(error), f"in {self.name}, ") from None
         return json_rule({"type": "object"})
 
 
@@ -82,9 +90,12 @@ def tool_grammar(use: ToolUse, answer: Format | None, controls: Mapping[str, int
     else:
         start = _text_then_calls(use, controls)
     calls = _calls(use, guided=True)
-    if complaint("\n".join(["start: open tagged", *calls, *_tags({})])):
-        calls = _calls(use, guided=False)  # the schemas compile one by one, but not together
-    return "\n".join([*start, *calls, *_tags(controls)])
+    rules = "\n".join([*start, *calls, *_tags(controls)])
+    alone = "\n".join(["start: open tagged", *calls, *_tags({})])  # needs no vocabulary
+    if len(rules) > MAX_GRAMMAR_LENGTH or complaint(alone):
+        # The schemas compile one by one, but not together.
+        return "\n".join([*start, *_calls(use, guided=False), *_tags(controls)])
+    return rules
 
 
 def _calls(use: ToolUse, guided: bool) -> list[str]:

@@ -68,6 +68,7 @@ def test_a_long_prompt_is_refused_in_words_that_clients_know(smol_server):
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith("This model's maximum context length is 2048 tokens")
     assert "exceeds the context window" in error["message"]
+    assert "prompt is too long" in error["message"]
 
 
 @pytest.mark.parametrize("name", ["gpt-4", "\ud83d"], ids=["plain", "half an emoji"])
@@ -150,7 +151,7 @@ CHAT, RAW, RESPONSES, MESSAGES, TOKENIZE, DETOKENIZE = VALID
         (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
         (RESPONSES, {"input": parts({"type": "input_image"})}, "only text"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"max_output_tokens": 10**5}, "Set max_output_tokens"),
+        (RESPONSES, {"max_output_tokens": 10**5}, "set max_output_tokens"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"messages": parts({"type": "image"})}, "only text"),
         (

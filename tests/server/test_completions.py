@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.checkpoints import SMOL, smol_folder
 from tests.support.scripted import CONTEXT
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of this route
+
 TEXT = "The fox 🦊 crossed the river at dawn, and then it went home. " * 9
 
 
@@ -79,7 +81,7 @@ def test_a_prompt_may_fill_the_context_if_it_is_only_scored(smol):
     smol.say("dropped")
     reply = create(smol, [5] * CONTEXT, max_tokens=0)
     assert (reply.choices[0].text, reply.usage.completion_tokens) == ("", 0)
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="exceeds the context window"):
         create(smol, [5] * (CONTEXT + 1), max_tokens=0)
 
 

@@ -51,14 +51,14 @@ def test_a_limit_past_the_context_ends_with_the_context(smol):
     assert usage.input_tokens + usage.cache_read_input_tokens + usage.output_tokens == CONTEXT
 
 
-def test_tools_round_trip(scripted):
-    scripted.say(f"Wait.\n{CALL}\n{CALL}")
-    reply = ask(scripted, tools=TOOLS)
+def test_tools_round_trip(qwen):
+    qwen.say(f"Wait.\n{CALL}\n{CALL}")
+    reply = ask(qwen, tools=TOOLS)
     text, *calls = reply.content
     assert (text.text, reply.stop_reason) == ("Wait.", "tool_use")
     assert [(call.name, call.input) for call in calls] == [("weather", {"city": "東京"})] * 2
 
-    before = scripted.prompt
+    before = qwen.prompt
     results = [
         {"type": "tool_result", "tool_use_id": calls[0].id, "content": "sunny"},
         {"type": "tool_result", "tool_use_id": calls[1].id, "content": "busy", "is_error": True},
@@ -69,14 +69,14 @@ def test_tools_round_trip(scripted):
         {"role": "assistant", "content": reply.content},
         {"role": "user", "content": results},
     ]
-    ask(scripted, tools=TOOLS, messages=turns)
-    assert scripted.prompt == (
+    ask(qwen, tools=TOOLS, messages=turns)
+    assert qwen.prompt == (
         f"{before}Wait.\n{CALL}\n{CALL}<|im_end|>\n<|im_start|>user\n"
         "<tool_response>\nsunny\n</tool_response>\n<tool_response>\nError: busy\n</tool_response>"
         "<|im_end|>\n<|im_start|>user\nSo?<|im_end|>\n<|im_start|>assistant\n"
     )
-    counted = scripted.anthropic.messages.count_tokens(model="m", tools=TOOLS, messages=turns)
-    assert counted.input_tokens == len(scripted.prompt_tokens)
+    counted = qwen.anthropic.messages.count_tokens(model="m", tools=TOOLS, messages=turns)
+    assert counted.input_tokens == len(qwen.prompt_tokens)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_who_can_see_a_stored_response(smol):
         for use in (responses.retrieve, responses.delete):
             with pytest.raises(openai.NotFoundError, match=response.id):
                 use(response.id)
-        with pytest.raises(openai.NotFoundError, match="previous_response_not_found"):
+        with pytest.raises(openai.NotFoundError, match="has expired"):
             responses.create(model="m", input="Hi", previous_response_id=response.id)
     by_header = smol.http.get(f"/v1/responses/{kept.id}", headers={"x-api-key": "key"})
     assert by_header.json()["output"][0]["content"][0]["text"] == "Secret."

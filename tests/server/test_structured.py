@@ -159,6 +159,13 @@ def test_what_cannot_be_enforced_is_refused_before_the_stream(smol, fields, word
     assert words in response.json()["error"]["message"]
 
 
+def test_a_long_chain_of_references_does_not_kill_the_engine(smol_server):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"7000": {"const": {}}}}
+    assert smol_server.chat(**with_schema(schema)).json()["error"]["code"] == "invalid_grammar"
+    assert smol_server.chat().status_code == 200
+
+
 def test_a_dead_end_is_an_error_and_not_a_stop(smol):
     smol.say("a", "b")
     grammar = 'start: "a" ("b" endless | "c")\nendless: endless "x"'

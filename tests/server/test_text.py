@@ -70,7 +70,7 @@ def test_tool_history_reaches_the_prompt(pair):
         {"role": "tool", "tool_call_id": "1", "content": "sunny"},
     ]
     tokens = encode(model, [ChatMessage(**m).for_template() for m in history])
-    assert '{"name": "f", "arguments": {"é": "<|im_end|>"}}' in tokenizer.decode(tokens)
+    assert ' {"é": "<|im_end|>"}' in tokenizer.decode(tokens)
     assert "sunny" in tokenizer.decode(tokens)
     assert tokens.count(tokenizer.eos_token_id) == 4
 

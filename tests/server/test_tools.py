@@ -153,6 +153,16 @@ def test_tools_together_with_a_format(scripted):
     parts = ['{"name": "now", "arguments": {"a": "<tool', '_call>"}}']
     scripted.say(*parts)
     assert ask(scripted, response_format=json_mode) == ("".join(parts), [], "stop")
+    assert 'in this schema: {"type": "object"}' in scripted.prompt
+
+
+def test_arguments_are_not_made_up_unless_the_schema_invites_them(smol):
+    smol.say(tagged("f", '{"x": 1}'))
+    for extra, expected in [({}, {}), ({"additionalProperties": True}, {"x": 1})]:
+        [(_, arguments)] = ask(smol, tools=[function("f", parameters={"properties": {}} | extra)])[
+            1
+        ]
+        assert json.loads(arguments) == expected
 
 
 def test_only_a_strict_schema_is_refused(smol):
@@ -195,11 +205,17 @@ def round_trip(server):
     return before, results
 
 
-def test_history_reads_as_the_model_wrote_it(scripted):
-    before, _ = round_trip(scripted)
-    result = "<tool_response>\nsunny\n</tool_response>"
+def test_a_template_without_tools_is_told_of_them_and_of_their_results(smol):
+    before, _ = round_trip(smol)
     assert '"description": "Of a city"' in before
-    assert scripted.prompt == (
+    assert f"weather was called with {ODD} and returned: sunny" in smol.prompt
+    assert "now was called with {} and returned: sunny" in smol.prompt
+
+
+def test_history_reads_as_the_model_wrote_it(qwen):
+    before, _ = round_trip(qwen)
+    result = "<tool_response>\nsunny\n</tool_response>"
+    assert qwen.prompt == (
         f"{before}{tagged('weather', ODD)}\n{tagged('now', '{}')}<|im_end|>\n"
         f"<|im_start|>user\n{result}\n{result}<|im_end|>\n<|im_start|>assistant\n"
     )
