@@ -21,9 +21,10 @@ from bench.servers import Server, prepare
 from server.bench.client import SAMPLING, BenchError, Client, Prompt
 from server.bench.prompts import PromptWriter
 from server.bench.report import exit_on_error
-from server.bench.workloads import WARM_UP, WORKLOADS, Name, Workload
+from server.bench.workloads import WORKLOADS, Name, Workload
 
 SCORED_TOKENS = 2000
+_WARM_UP = Workload(8, 8, prompt_tokens=64, output_tokens=8)
 # Too long to finish, so that these replies have as many tokens as the others.
 _FINDING = {
     "type": "object",
@@ -57,7 +58,7 @@ class FeatureClient(Client):
     def stream(self, variant: Variant, prompt: Prompt, tokens: int) -> None:
         path, fields = _request(variant, prompt, tokens)
         reply = self.post(path, {"stream": True, "ignore_eos": True, **dict(SAMPLING), **fields})
-        counts = re.findall(rb'"(?:completion|output)_tokens":(\d+)', reply[-1000:])
+        counts = re.findall(rb'"(?:completion|output)_tokens":(\d+)', reply)
         if counts[-1:] != [b"%d" % tokens]:
             raise BenchError(f"a {variant} reply was not {tokens} tokens long: {reply[-300:]!r}")
 
@@ -103,7 +104,8 @@ def crowd_table(
         tokens = workload.requests * workload.output_tokens
         return tokens / seconds, cpu / tokens
 
-    run(Variant.SCHEMA, WARM_UP[0], seed=0)
+    for variant in variants:
+        run(variant, _WARM_UP, seed=0)
     runs: dict[Variant, list[tuple[float, float]]] = defaultdict(list)
     for seed in range(repeats):
         for variant in variants[:: -1 if seed % 2 else 1]:  # back and forth, to cancel a drift
