@@ -44,4 +44,3 @@ class Job:
     format: Format | None = None
     tools: ToolUse | None = None
     cache_salt: str = ""
-    prediction: str = ""

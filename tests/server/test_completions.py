@@ -134,3 +134,16 @@ def test_the_tokenizer_routes(scripted):
 def test_the_openapi_document_lists_every_dialect(smol_server):
     paths = httpx.get(f"{smol_server.url}/openapi.json").json()["paths"]
     assert {"/v1/completions", "/v1/messages", "/v1/responses", "/tokenize"} <= paths.keys()
+
+
+def test_a_stream_has_the_sdks_types(smol):
+    smol.say("one two")
+    fields = {
+        "model": "m",
+        "prompt": "Hi",
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    *chunks, last = smol.openai.completions.create(**fields)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "one two"
+    assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("stop", 3)

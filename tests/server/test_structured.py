@@ -92,7 +92,9 @@ def test_generated_schemas_yield_valid_replies_or_clear_refusals(smol):
         texts = finished(response)
         for text in texts:
             # Python's floats would round a long number, and so misjudge it.
-            value = json.loads(text, parse_float=Fraction)
+            value = json.loads(
+                text, parse_float=lambda n: float(n) if "e" in n.lower() else Fraction(n)
+            )
             jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
         outcomes["valid" if texts else "cut"] += 1
     assert outcomes["valid"] >= 200, outcomes
