@@ -32,8 +32,7 @@ class Matcher:
         return "stop" if self._matcher.is_stopped() else None
 
     def retreat(self, tokens: int) -> None:
-        if tokens:
-            self._matcher.rollback(tokens)
+        self._matcher.rollback(tokens)
 
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1

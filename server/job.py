@@ -44,3 +44,4 @@ class Job:
     format: Format | None = None
     tools: ToolUse | None = None
     cache_salt: str = ""
+    prediction: str = ""  # text that the answer will probably resemble

@@ -141,6 +141,8 @@ class Pipeline:
         prompts = self._encode(source, job.tools)
         _check_size(job, prompts)
         limits = [self._output_limit(job, prompt) for prompt in prompts]
+        prediction = self.model.prompts.encode_text(job.prediction)[: self.max_model_len]
+        self.check_tokens("prediction", prediction)
         shared = Request(
             id=-1,
             prompt=[],
@@ -149,6 +151,7 @@ class Pipeline:
             stop_tokens=self._stop_tokens(job),
             min_tokens=job.min_tokens,
             prompt_logprobs=job.prompt_logprobs,
+            prediction=prediction,
             cache_salt=job.cache_salt.encode(errors="surrogatepass"),
             grammar=self._grammar(job),
         )

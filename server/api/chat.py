@@ -70,6 +70,16 @@ class _Reply(ChoicesReply):
             choice["token_ids"] = piece.tokens
         return choice
 
+    def _usage(self) -> Json:
+        if not self._request.prediction.content:
+            return super()._usage()
+        streams = [choice.stream for choice in self._generation.choices]
+        details = {
+            "accepted_prediction_tokens": sum(s.accepted_prediction_tokens for s in streams),
+            "rejected_prediction_tokens": sum(s.rejected_prediction_tokens for s in streams),
+        }
+        return super()._usage() | {"completion_tokens_details": details}
+
 
 def _message(piece: Piece) -> Json:
     message: Json = {"role": "assistant", "content": piece.text, "refusal": None}

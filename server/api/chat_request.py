@@ -94,6 +94,11 @@ def _name(choice: object) -> str:
     raise ApiError(reason, param="tool_choice")
 
 
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: Content
+
+
 class ChatRequest(ChoiceFields, ChatFields):
     unsupported = ChoiceFields.unsupported | {
         "audio": (),
@@ -109,6 +114,7 @@ class ChatRequest(ChoiceFields, ChatFields):
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prediction: Prediction = Prediction(content=[])
 
     def job(self) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -118,4 +124,5 @@ class ChatRequest(ChoiceFields, ChatFields):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             top_logprobs=self.top_logprobs if self.logprobs else None,
             tools=self.tool_use(),
+            prediction="".join(part.text for part in self.prediction.content),
         )

@@ -213,3 +213,19 @@ def test_models_are_listed_with_an_alias(client):
     assert client.models.retrieve(SMOL).max_model_len == 2048
     reply = client.chat.completions.create(model=models[1].id, messages=STORY, max_tokens=1)
     assert reply.model == models[1].id
+
+
+def test_a_prediction_supplies_drafts_and_changes_nothing(smol):
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away from here."
+    smol.say(text)
+
+    def counts(prediction):
+        reply = smol.openai.chat.completions.create(
+            model="m", messages=STORY, prediction={"type": "content", "content": prediction}
+        )
+        assert text_of(reply) == text
+        details = reply.usage.completion_tokens_details
+        return details.accepted_prediction_tokens, details.rejected_prediction_tokens
+
+    (accepted, rejected), (fewer, wrong) = counts(text), counts(text.replace("lazy", "old"))
+    assert accepted > fewer > rejected == 0 < wrong

@@ -11,15 +11,16 @@ import numpy as np
 import openai
 import uvicorn
 
-from engine.batch import BLOCK_SIZE, NO_SAMPLE, Samples
+from engine.batch import BLOCK_SIZE, NO_SAMPLE, Samples, SequenceTable
 from engine.channel import Channel, FrameReader, frame
+from engine.loop import Engine
 from engine.messages import FromEngine, Ready
+from engine.scheduling.scheduler import Scheduler
 from server.app import create_app
 from server.engine_client import EngineClient
 from server.metrics import Metrics
 from server.model import load_model
 from server.pipeline import Pipeline
-from tests.support.driving import make_engine
 
 CONTEXT = 8192
 FAIL = NO_SAMPLE  # in a script: the logits are not finite
@@ -30,6 +31,8 @@ class ScriptedBackend:
 
     prefill_tokens = CONTEXT
     steps_in_flight = 1
+    repeatable = True
+    draft_model = None
 
     def __init__(self, model):
         self.script = []
@@ -37,9 +40,6 @@ class ScriptedBackend:
         self._count = model.spec.token_count
         closers = [model.prompts.encode_text(text)[0] for text in '"}],:1\n']
         self._closers = np.array([*closers, *model.end_tokens])
-
-    def prepare(self, table, blocks):
-        pass
 
     def submit(self, batch):
         samples = Samples.empty(batch.sample_counts.sum())
@@ -96,7 +96,9 @@ class ScriptedServer:
 def scripted_server(folder):
     model = load_model(str(folder))
     backend = ScriptedBackend(model)
-    engine = make_engine(backend, 8, 1024, CONTEXT, token_count=model.spec.token_count)
+    scheduler = Scheduler(SequenceTable.empty(8, CONTEXT), 1024, model.spec, backend, drafts=True)
+    scheduler.pace.observe = lambda *_: None  # no decision in a test may depend on the clock
+    engine = Engine(scheduler, backend)
     ready = Ready(
         device="cpu",
         kernels="script",
