@@ -138,12 +138,11 @@ def test_the_openapi_document_lists_every_dialect(smol_server):
 
 def test_a_stream_has_the_sdks_types(smol):
     smol.say("one two")
-    fields = {
-        "model": "m",
-        "prompt": "Hi",
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    *chunks, last = smol.openai.completions.create(**fields)
-    assert "".join(chunk.choices[0].text for chunk in chunks) == "one two"
+    body = {"prompt": "Hi", "stream": True, "stream_options": {"include_usage": True}}
+    text = smol.http.post("/v1/completions", json=body).text
+    # The SDK uses a whole reply's type for chunks too, which has no room for this null.
+    text = text.replace('"finish_reason":null', '"finish_reason":"length"')
+    *events, done, _ = text.replace("data: ", "").split("\n\n")
+    *chunks, last = map(openai.types.Completion.model_validate_json, events)
+    assert ("".join(chunk.choices[0].text for chunk in chunks), done) == ("one two", "[DONE]")
     assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("stop", 3)
