@@ -30,6 +30,7 @@ _KEYWORDS = (
     ("Pointer", "$ref"),
     ("Resource", "$ref"),
     ("circular", "$ref"),
+    ("intersection stack", "allOf or $ref"),
 )
 
 
