@@ -31,8 +31,8 @@ class Matcher:
             return "error"
         return "stop" if self._matcher.is_stopped() else None
 
-    def retreat(self, tokens: int) -> None:
-        self._matcher.rollback(tokens)
+    def fork(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
 
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1
@@ -83,11 +83,11 @@ class GrammarCompiler:
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    # Only a step there and back shows a grammar that matches nothing, or that drafts would break.
+    # Only a first step shows a grammar that matches nothing.
     bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
     probe = matcher.deep_copy()
-    if (token := int(bits.argmax())) not in tokenizer.eos_tokens and probe.consume_token(token):
-        probe.rollback(1)
+    if (token := int(bits.argmax())) not in tokenizer.eos_tokens:
+        probe.consume_token(token)
     if probe.is_error():
         reason = probe.get_error().removesuffix("<non-verbose/>").strip()
         raise ValueError("it matches nothing" if reason == "NoExtensionBias" else reason)

@@ -14,7 +14,7 @@ from engine.batch import NO_SAMPLE, Backend, Batch, Ints
 from engine.scheduling.acceptance import ANY_MODEL_DRAFT, Acceptance, Kind, Source
 from engine.scheduling.pace import Pace, Work
 from engine.scheduling.rows import Rows
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Grammar, Sequence
 
 _MOST_DRAFTS = 47  # for one sequence in one step
 _MOST_MODEL_PASSES = 11
@@ -34,6 +34,7 @@ class Draft:
     kinds: list[Kind] = field(default_factory=list)
     chance: float = 1.0  # that all of them are right
     modelled: int = 0  # positions that the draft model has computed, or found computed
+    grammar: Grammar | None = None  # a fork of the sequence's, advanced past the drafts
 
     @property
     def end(self) -> int:
@@ -80,8 +81,6 @@ class Drafter:
             self._draft_with_model(drafts)
 
         for draft in drafts:
-            if draft.sequence.grammar and draft.kinds:
-                draft.sequence.grammar.retreat(len(draft.kinds))
             running.drafting[draft.row] = bool(draft.kinds)
         return {draft.row: draft for draft in drafts if draft.kinds}
 
@@ -171,14 +170,15 @@ class Drafter:
 
     def _append(self, draft: Draft, token: int, kind: Kind) -> bool:
         """Refuses a token that the sequence cannot take, or that it would not go on from."""
-        sequence, grammar = draft.sequence, draft.sequence.grammar
+        sequence = draft.sequence
         if token in sequence.request.stop_tokens or not self._make_room(draft):
             return False
-        if grammar:
-            if not grammar.allows(token):
+        if sequence.grammar:
+            draft.grammar = draft.grammar or sequence.grammar.fork()
+            if not draft.grammar.allows(token):
                 return False
-            if grammar.advance(token):
-                grammar.retreat(1)
+            if draft.grammar.advance(token):
+                draft.chance = 0  # the fork is spent, so no draft can follow
                 return False
         sequence.tokens[draft.end] = token
         draft.kinds.append(kind)

@@ -35,8 +35,8 @@ def _fill(sequence: Sequence, position: int, masks: Ints) -> None:
             masks.view(np.uint32)[:, token // 32] &= ~np.uint32(1 << token % 32)
         return
     grammar.fill_mask(masks[0])
+    if len(masks) > 1:
+        grammar = grammar.fork()
     for draft, mask in zip(sequence.tokens[position:].flat, masks[1:], strict=False):
         grammar.advance(int(draft))
         grammar.fill_mask(mask)
-    if len(masks) > 1:
-        grammar.retreat(len(masks) - 1)

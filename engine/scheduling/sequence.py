@@ -19,8 +19,8 @@ class Grammar(Protocol):
     def advance(self, token: int) -> FinishReason | None:
         """Gives "stop" once nothing more can follow, and "error" if it cannot go on."""
 
-    def retreat(self, tokens: int) -> None:
-        """Undoes the last calls of `advance`."""
+    def fork(self) -> "Grammar":
+        """A copy for drafts to advance. Undoing would not do: an error cannot be undone."""
 
     def allows(self, token: int) -> bool: ...
 

@@ -146,7 +146,6 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"regex": "\ud83d"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"grammar": "what?"}}, "structured_outputs.grammar"),
-        ({"structured_outputs": {"grammar": "start: a\na[max_tokens=2]: /a+/"}}, "max_tokens"),
         ({"structured_outputs": {"choice": []}}, "choice"),
         (JSON_MODE | {"structured_outputs": {"regex": "a"}}, "one format"),
         (JSON_MODE | {"stop": "}"}, "stop cannot"),
@@ -187,8 +186,8 @@ def test_a_matcher_serves_drafts(smol):
     assert matcher.forced()[:2] == encode("one two")
     assert [matcher.allows(encode(text)[0]) for text in ("one", "two")] == [True, False]
     tokens = encode("one two 3")
-    assert [matcher.advance(token) for token in tokens] == [None] * (len(tokens) - 1) + ["stop"]
-    matcher.retreat(len(tokens))
+    fork = matcher.fork()
+    assert [fork.advance(token) for token in tokens] == [None] * (len(tokens) - 1) + ["stop"]
     matcher.fill_mask(after)
     assert before.any()
     assert (before == after).all()

@@ -1,5 +1,6 @@
 """A back end whose every token depends on all that its cache holds, and an oracle for it."""
 
+import copy
 import zlib
 
 import numpy as np
@@ -39,8 +40,8 @@ class Alternating:
         self.seen += 1
         return "stop" if self.seen == self.length else None
 
-    def retreat(self, tokens):
-        self.seen -= tokens
+    def fork(self):
+        return copy.copy(self)
 
     def forced(self):
         return [i % 2 for i in range(self.seen, self.length)] if self.forcing else []
