@@ -1,4 +1,4 @@
-"""Run wrenserve and its peers in turn on the same prompts: `python -m bench.compare MODEL`."""
+"""Run wrenserve and its peers side by side on the same prompts: `python -m bench.compare MODEL`."""
 
 import os
 import platform
@@ -6,6 +6,7 @@ import random
 import re
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,6 @@ from typing import Annotated
 import psutil
 import rich
 import typer
-from rich.console import Console
 
 from bench.peers import ROOT, checkpoint
 from bench.process import running
@@ -21,22 +21,31 @@ from bench.servers import DEFAULT_SERVERS, Launch, Server, ServersOption, prepar
 from bench.table import Entry, comparison_table
 from server.bench.client import SAMPLING, Client
 from server.bench.command import JsonOption, SeedOption, WorkloadsOption
-from server.bench.report import exit_on_error, results_table, write_json
+from server.bench.report import exit_on_error, write_json
 from server.bench.runner import measure
 from server.bench.workloads import Name
 
 
-def examine(server: Server, launch: Launch, names: Sequence[Name], seeds: range) -> Entry:
-    typer.echo(f"Running {server}", err=True)
-    with running(launch, ROOT / "logs" / f"{server}.log") as started:
-        idle_bytes = started.resident_bytes()
-        start, others_start = time.perf_counter(), started.others_cpu_s()
-        # Each server starts with an empty cache, so all of them can have the same tags.
-        results = measure(Client(started.url), names, seeds, tags=random.Random(seeds.start))
-        other_load = max(0, started.others_cpu_s() - others_start) / (time.perf_counter() - start)
-        final_bytes = started.resident_bytes()
-    Console(stderr=True).print(results_table(results))
-    return Entry(server, launch, started.ready_s, idle_bytes, final_bytes, other_load, results)
+def examine(launches: dict[Server, Launch], names: Sequence[Name], seeds: range) -> list[Entry]:
+    """All servers stay up and take turns at each workload, since a machine's speed drifts."""
+    with ExitStack() as stack:
+        turns = []
+        for server, launch in launches.items():
+            typer.echo(f"Starting {server}", err=True)
+            started = stack.enter_context(running(launch, ROOT / "logs" / f"{server}.log"))
+            # Each server starts with an empty cache, so all of them can have the same tags.
+            runs = measure(Client(started.url), names, seeds, tags=random.Random(seeds.start))
+            entry = Entry(server, launch, started.ready_s, started.resident_bytes())
+            turns.append((entry, started, stack.enter_context(closing(runs))))
+        for _ in range(len(seeds) * len(names)):
+            for entry, started, runs in turns:
+                start, others = time.perf_counter(), started.others_cpu_s()
+                entry.results.append(result := next(runs))
+                load = (started.others_cpu_s() - others) / (time.perf_counter() - start)
+                entry.other_load = max(entry.other_load, load)
+                entry.final_bytes = started.resident_bytes()
+                typer.echo(f"{entry.server} {result.workload}: {result.tokens_per_s:.1f}", err=True)
+    return [entry for entry, _, _ in turns]
 
 
 def hardware() -> dict[str, object]:
@@ -63,7 +72,7 @@ def main(
     with exit_on_error():
         folder = checkpoint(model)
         launches = {server: prepare(server, folder) for server in servers or DEFAULT_SERVERS}
-        entries = [examine(server, launch, names, seeds) for server, launch in launches.items()]
+        entries = examine(launches, names, seeds)
         rich.print(comparison_table(entries, names))
         if json_file:
             setup = {"model": model, "date": datetime.now(UTC), "sampling": dict(SAMPLING)}

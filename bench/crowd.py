@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.servers import Launch, Server, prepare
+from bench.servers import Launch
 from bench.standin import TEMPLATE_TOKENS
 from server.bench.client import Client, Prompt, Reply
 
@@ -34,9 +34,10 @@ def write_request(words: Sequence[str], job: Job) -> tuple[Prompt, int]:
 
 def launch(folder: Path, engine_module: str, *flags: str) -> Launch:
     """The real command, with the engine process that `engine_module` starts."""
-    usual = prepare(Server.WRENSERVE, folder)
+    # Not by the installed script, since a GPU machine may have only the checkout.
+    command = [sys.executable, "-c", "from server.cli import main; main()", "serve", str(folder)]
     variables = {"WRENSERVE_ENGINE_MODULE": engine_module, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return Launch([*usual.command, *flags], usual.variables | variables, usual.versions)
+    return Launch([*command, *flags], variables, {})
 
 
 def run_crowd(

@@ -15,6 +15,7 @@ import rich
 import typer
 from rich.table import Table
 
+from bench.limits import flops
 from bench.peers import ROOT, checkpoint
 from bench.process import Running, running
 from bench.servers import Server, prepare
@@ -92,7 +93,7 @@ def _request(variant: Variant, prompt: Prompt, tokens: int) -> tuple[str, dict[s
 def crowd_table(
     server: Running, client: FeatureClient, variants: list[Variant], repeats: int
 ) -> Table:
-    writer = PromptWriter(lambda p: client.chat(p, 1).usage.prompt_tokens, random.Random())
+    writer = PromptWriter(client.count_tokens, random.Random())
 
     def run(variant: Variant, workload: Workload, seed: int) -> tuple[float, float]:
         """Tokens per second, and the API process's CPU time for each token."""
@@ -155,7 +156,6 @@ def main(
         typer.Option("--variant", "-v", help="May be repeated.", show_default="all"),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1)] = 4,
-    gflops: Annotated[float, typer.Option(help="The kernels' rate on this machine.")] = 1000,
 ) -> None:
     """Run crowd with each feature and in each dialect, then score a prompt."""
     with exit_on_error():
@@ -163,7 +163,8 @@ def main(
         with running(prepare(Server.WRENSERVE, folder), ROOT / "logs" / "features.log") as server:
             client = FeatureClient(server.url)
             rich.print(crowd_table(server, client, variants or list(Variant), repeats))
-            rich.print(scoring_table(client, scoring_operations(folder) / gflops / 1e9, repeats))
+            least_seconds = scoring_operations(folder) / flops()
+            rich.print(scoring_table(client, least_seconds, max(repeats, 3)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The servers' figures side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.table import Table
 
@@ -11,15 +11,15 @@ from server.bench.results import Result
 from server.bench.workloads import Name
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
     server: Server
     launch: Launch
     ready_s: float
     idle_bytes: int  # resident when ready, before any request
-    final_bytes: int  # resident after the last: some servers load weights or touch caches lazily
-    other_load: float  # mean cores that other work took meanwhile: above 0.05, measure again
-    results: list[Result]
+    final_bytes: int = 0  # after the last: some servers load weights or touch caches lazily
+    other_load: float = 0  # the most cores that other work took: above 0.05, measure again
+    results: list[Result] = field(default_factory=list)
 
     def best(self, name: Name) -> float:
         """The best repeat, since whatever else the machine does can only slow a run down."""

@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -116,22 +117,26 @@ def main(
     ] = None,
     seed: SeedOption = 0,
 ) -> None:
-    """Run each case once on each server."""
+    """Run each case once on each server in turn."""
     names = cases or [name for name in CASES if name != "prompt-30000"]
     if unknown := set(names) - CASES.keys():
         raise typer.BadParameter(f"no such case: {', '.join(unknown)}")
-    columns = {}
-    with exit_on_error():
-        for server in servers or DEFAULT_SERVERS:
-            with running(prepare(server, checkpoint(model)), ROOT / "logs" / f"{server}.log") as up:
-                client = Client(up.url)
-                trial = Trial(client, PromptWriter(client.count_tokens, random.Random(seed)), seed)
-                for workload in WARM_UP:
-                    trial.load(workload)
-                columns[server] = [CASES[name](trial) for name in names]
-    table = figures_table("", *columns, caption="Output tokens/s, except for gap-ms.")
-    for name, *figures in zip(names, *columns.values(), strict=True):
-        table.add_row(name, *(f"{figure:,.2f}" for figure in figures))
+    chosen = servers or DEFAULT_SERVERS
+    table = figures_table("", *chosen, caption="Output tokens/s, except for gap-ms.")
+    with exit_on_error(), ExitStack() as stack:
+        trials = []
+        for server in chosen:
+            launch, log = prepare(server, checkpoint(model)), ROOT / "logs" / f"{server}.log"
+            client = Client(stack.enter_context(running(launch, log)).url)
+            trials.append(
+                Trial(client, PromptWriter(client.count_tokens, random.Random(seed)), seed)
+            )
+            for workload in WARM_UP:
+                trials[-1].load(workload)
+        for name in names:
+            figures = [f"{CASES[name](trial):,.2f}" for trial in trials]
+            typer.echo(" ".join([name, *figures]), err=True)
+            table.add_row(name, *figures)
     rich.print(table)
 
 

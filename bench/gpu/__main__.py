@@ -27,6 +27,8 @@ def main(out: Annotated[Path, typer.Option(help="The JSON file.")] = Path("gpu.j
             limit = min(_STAGE_LIMIT_S, deadline - time.monotonic())
             report[name] = run_stage(partial(_measure, name, Path(folder)), limit)
             out.write_text(json.dumps(report, indent=2))
+            if (log := Path(folder) / "server.log").exists():
+                out.with_suffix(".log").write_bytes(log.read_bytes())
     if failures := [f"{name}: {got['error']}" for name, got in report.items() if "error" in got]:
         raise SystemExit("\n".join(failures))
 

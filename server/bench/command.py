@@ -38,7 +38,7 @@ def bench(
     with exit_on_error():
         client = Client(url, model, api_key)
         # The tags ignore the seed, so that a rerun finds nothing in the server's cache.
-        results = measure(client, workloads or list(Name), [seed], tags=random.Random())
+        results = list(measure(client, workloads or list(Name), [seed], tags=random.Random()))
         rich.print(results_table(results))
         if json_file:
             setup = {"url": client.url, "model": client.model, "sampling": dict(SAMPLING)}

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import partial
 from multiprocessing.pool import ThreadPool
 
@@ -17,7 +17,7 @@ from server.bench.workloads import WARM_UP, WORKLOADS, Name, Workload
 
 def measure(
     client: Client, names: Sequence[Name], seeds: Iterable[int], tags: random.Random
-) -> list[Result]:
+) -> Generator[Result, None, None]:
     """Calibrate and warm up, then run each workload once for each seed."""
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
@@ -46,11 +46,9 @@ def measure(
         for workload in WARM_UP:
             run("warming up", workload, writer.write(workload, seed=0))
 
-        results = []
         for seed in seeds:
             for name in names:
                 prompts = writer.write(WORKLOADS[name], seed)
                 start = time.perf_counter()
                 replies = run(name, WORKLOADS[name], prompts)
-                results.append(summarize(name, seed, replies, time.perf_counter() - start))
-        return results
+                yield summarize(name, seed, replies, time.perf_counter() - start)
