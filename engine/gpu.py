@@ -49,7 +49,8 @@ def first_that_passes(
             raise  # whatever comes next needs no less
         except Exception as error:  # Triton's, its C compiler's, the driver's or a mismatch
             traceback.print_exc()
-            cause = str(error).strip().rpartition("\n")[2]
+            lines = str(error).strip().split("\n")
+            cause = lines[0] if lines[0].startswith("CUDA error") else lines[-1]
             notes.append(f"{consequence}: {type(error).__name__}: {cause}")
         gc.collect()  # the exception's frames hold the weights
     return None

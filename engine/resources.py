@@ -10,7 +10,7 @@ import psutil
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, capped by affinity and by the cgroup's quota."""
-    limits = [psutil.cpu_count(logical=False) or 1]
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for group in _cgroups(root, "cpu"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.backends.reference.backend import ReferenceBackend
 from engine.backends.reference.sampling import sample
-from engine.batch import Batch, SequenceTable, blocks_for
+from engine.batch import IN_FLIGHT, Batch, SequenceTable, blocks_for
 from engine.messages import Request, Sampling
 from engine.model.checkpoint import Checkpoint
 
@@ -70,7 +70,19 @@ class SelfCheck:
                 raise MismatchError(f"{step} draws other samples than the reference")
             if backend.stream.dependent_launch and not logits.equal(backend.logits(batch).cpu()):
                 raise MismatchError(f"{step} changes when its kernels overlap")
+        if self._two_steps(backend, overlapped=True) != self._two_steps(backend, overlapped=False):
+            raise MismatchError("tokens change when two steps are in flight")
         backend.release()
+
+    def _two_steps(self, backend: "CudaBackend", overlapped: bool) -> list[list[int]]:
+        """The second takes its input from the first, on the device or by way of the host."""
+        table = self._table._replace(tokens=self._table.tokens.copy())
+        rows = np.arange(len(_SAMPLINGS))
+        ones = np.ones_like(rows)
+        first = backend.submit(Batch(table, rows, 0 * ones, ones, ones, rows.tolist()))
+        table.tokens[:, 1] = IN_FLIGHT if overlapped else first().tokens
+        second = backend.submit(Batch(table, rows, ones, 2 * ones, ones, []))
+        return [wait().tokens.tolist() for wait in (first, second)]
 
     def _batches(self) -> Iterator[Batch]:
         computed = np.zeros(len(_SAMPLINGS), np.int64)

@@ -17,7 +17,7 @@ from engine.resources import usable_cores, usable_memory
 from engine.scheduling.scheduler import Scheduler
 
 _GIB = 1 << 30
-_HOST_RESERVE = _GIB  # for the API process, activations and logits
+_HOST_RESERVE = _GIB  # for the API process and activations
 # The prefix cache grows until the pool is full, so an unasked-for pool must stay modest.
 _DEFAULT_HOST_POOL = 4 * _GIB
 
@@ -34,6 +34,13 @@ def start_engine(
         raise StartupError(
             "The GPU has too little free memory for this model. Stop what else uses it, lower "
             "--max-num-seqs or --max-model-len, or use --device cpu."
+        ) from None
+    except RuntimeError as error:
+        if "CUDA error" not in str(error):  # torch has no one type for the driver's errors
+            raise
+        raise StartupError(
+            f"The GPU failed ({str(error).splitlines()[0]}). Free its memory, "
+            "or use --backend reference or --device cpu."
         ) from None
 
 
@@ -112,7 +119,8 @@ def _pool_budget(config: EngineConfig, backend: Backend, device: torch.device) -
     if device.type == "cuda":
         most = gpu.pool_bytes(config, backend, device)
         return most, most
-    most = usable_memory() - psutil.Process().memory_info().rss - _HOST_RESERVE
+    logits = 4 * config.max_num_seqs * config.spec.vocab_size
+    most = usable_memory() - psutil.Process().memory_info().rss - logits - _HOST_RESERVE
     return min(_DEFAULT_HOST_POOL, most // 2), most
 
 

@@ -1,7 +1,6 @@
 """The routes."""
 
 import time
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -20,7 +19,7 @@ from server.pipeline import Pipeline
 
 def create_app(pipeline: Pipeline) -> FastAPI:
     # FastAPI's documentation pages load their scripts from elsewhere; /openapi.json stays.
-    app = FastAPI(title="wrenserve", version=version("wrenserve"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="wrenserve", docs_url=None, redoc_url=None)
     app.add_middleware(BodiesAreJson)
     for kind in HANDLED_ERRORS:
         app.add_exception_handler(kind, error_response)

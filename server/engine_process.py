@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from engine.channel import FrameReader, frame
 from engine.config import EngineConfig, StartupError
@@ -32,16 +33,17 @@ class EngineProcess(asyncio.Protocol):
 
     def load(self, config: EngineConfig, announce: Callable[[str], None]) -> Ready:
         """Blocks until the engine is ready."""
-        self._socket.sendall(frame(config))
-        while data := self._socket.recv(1 << 16):
-            for message in self._reader.feed(data):
-                match message:
-                    case Progress(stage):
-                        announce(stage)
-                    case Failed(reason):
-                        raise StartupError(reason)
-                    case Ready():
-                        return message
+        with suppress(ConnectionError):
+            self._socket.sendall(frame(config))
+            while data := self._socket.recv(1 << 16):
+                for message in self._reader.feed(data):
+                    match message:
+                        case Progress(stage):
+                            announce(stage)
+                        case Failed(reason):
+                            raise StartupError(reason)
+                        case Ready():
+                            return message
         raise StartupError(
             f"The engine ended with status {self._process.wait()} while starting. "
             "If it printed no cause, it probably ran out of memory: allow it more."

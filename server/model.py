@@ -1,10 +1,12 @@
 """Finds a model's files, and loads what the server needs of them: all but the weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
@@ -24,6 +26,7 @@ _SMALL_FILES = [
     "*.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_ESSENTIAL_FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -39,7 +42,8 @@ class Model:
 
 def load_model(name: str) -> Model:
     """`name` is a folder or a hub name. Weights are fetched only for a supported model."""
-    folder = _fetch(name, _SMALL_FILES)
+    at_hand = _at_hand(name)
+    folder = at_hand or _fetch(name, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise StartupError(f"{name} has no config.json. Give a model in transformers' format.")
     try:
@@ -51,7 +55,8 @@ def load_model(name: str) -> Model:
             f"Cannot read the configuration or tokenizer in {folder}: {_first_line(error)}\n"
             "Fetch or save the model again."
         ) from None
-    _fetch(name, _WEIGHT_FILES, revision=folder.name)
+    if not at_hand:
+        _fetch(name, _WEIGHT_FILES, revision=folder.name)
     return model
 
 
@@ -70,12 +75,13 @@ def _read(folder: Path) -> Model:
     end_tokens: set[int] = set()
     for listed in (generation.get("eos_token_id"), config["eos_token_id"], tokenizer.eos_token_id):
         end_tokens.update([listed] if isinstance(listed, int) else listed or ())
+    spec = model_spec(config, len(tokenizer))
     return Model(
         folder=folder,
-        spec=model_spec(config, len(tokenizer)),
+        spec=spec,
         prompts=PromptEncoder(tokenizer),
         vocabulary=Vocabulary(tokenizer),
-        end_tokens=frozenset(end_tokens),
+        end_tokens=frozenset(token for token in end_tokens if 0 <= token < spec.token_count),
         default_sampling=_default_sampling(generation),
     )
 
@@ -87,12 +93,22 @@ def _default_sampling(generation: dict[str, Any]) -> Sampling:
     if generation.get("do_sample") is False:
         given["temperature"] = 0.0
     given["top_k"] = max(given.get("top_k", 0), 0)
-    return Sampling(**given)
+    return msgspec.convert(given, Sampling, strict=False)
+
+
+def _at_hand(name: str) -> Path | None:
+    """A folder, or a complete copy in the cache: then a slow or absent hub cannot delay a start."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.absolute()
+    with suppress(OSError, ValueError):
+        files = _SMALL_FILES + _WEIGHT_FILES
+        folder = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+        if all((folder / file).exists() for file in _ESSENTIAL_FILES):
+            return folder
+    return None
 
 
 def _fetch(name: str, files: list[str], revision: str | None = None) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder.absolute()
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except HFValidationError:

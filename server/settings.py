@@ -36,7 +36,9 @@ class Settings:
     quantization: Annotated[
         Quantization | None, Option(help="Round the weights at load, on the CPU.")
     ] = None
-    drafts: Annotated[bool, Option(help="Speculative decoding. It never changes an answer.")] = True
+    drafts: Annotated[
+        bool, Option(help="Speculative decoding. On the CPU it never changes an answer.")
+    ] = True
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, max=2**31, help="Otherwise sized from the memory.")
     ] = None

@@ -88,9 +88,11 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if index.exists():
-        return sorted(
-            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-        )
+        try:
+            names = json.loads(index.read_bytes())["weight_map"].values()
+        except (KeyError, ValueError):
+            raise StartupError(f"{index} is damaged. Fetch it again.") from None
+        return sorted({folder / name for name in names})
     raise StartupError(
         f"{folder} has no model.safetensors, the only weight format that is loaded. "
         "Save the model again with transformers' save_pretrained()."

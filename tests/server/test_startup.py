@@ -16,6 +16,7 @@ import pytest
 from engine.config import StartupError
 from engine.model.checkpoint import Checkpoint
 from server.model import load_model
+from tests.support.checkpoints import SMOL, smol_folder
 from tests.support.serving import COMMAND, running_server, wait_for
 
 
@@ -95,6 +96,18 @@ def test_int8_is_served_or_refused(tiny_qwen):
     assert "only on the CPU" in refusal(
         tiny_qwen, "--quantization", "int8", "--backend", "reference"
     )
+
+
+def test_a_cached_model_starts_without_the_hub(monkeypatch):
+    folder = smol_folder()
+    monkeypatch.setattr("server.model._fetch", None)
+    assert load_model(SMOL).folder == folder
+
+
+def test_odd_values_in_the_generation_config_cannot_reach_the_engine(edited):
+    model = load_model(str(edited("generation_config.json", eos_token_id=[258, 10**6], top_k=20.0)))
+    assert max(model.end_tokens) == 258
+    assert repr(model.default_sampling.top_k) == "20"
 
 
 def test_a_bad_variable():

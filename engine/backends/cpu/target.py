@@ -5,6 +5,7 @@ Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select another target than the hos
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,5 +69,9 @@ def entry_point(function: Function) -> Function:
     sources = [path for path in sources if path.parent.name in ("cpu", "model", "engine")]
     version = sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    numba.config.CACHE_DIR = str(cache / "wrenserve" / "kernels" / version)
-    return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+    folder = cache / "wrenserve" / "kernels" / version
+    with suppress(OSError):  # a read-only container then compiles at every start
+        folder.mkdir(parents=True, exist_ok=True)
+    numba.config.CACHE_DIR = str(folder)
+    compile_ = numba.njit(nogil=True, cache=os.access(folder, os.W_OK), **_OPTIONS)
+    return cast(Function, compile_(function))

@@ -90,11 +90,13 @@ class ReferenceOps:
             [indices] = (queries.tokens.rows == row).nonzero()
             positions = queries.tokens.positions[indices]
             context = torch.arange(int(positions[-1]) + 1)
-            keys, values = self.pool[layer][:, self._slots(row, context.numpy())].transpose(1, 2)
+            cached = self.pool[layer][:, self._slots(row, context.numpy())].transpose(1, 2)
+            # With enable_gqa in fp32, CUDA would hold all the scores of a long context at once.
+            keys, values = cached.repeat_interleave(self.spec.heads // self.spec.kv_heads, dim=1)
             own = queries.values[self._index(indices)].unflatten(1, (self.spec.heads, -1))
             visible = self._index(context) <= self._index(positions)[:, None]
             heads = functional.scaled_dot_product_attention(
-                own.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+                own.transpose(0, 1)[None], keys[None], values[None], visible
             )
             attended[self._index(indices)] = heads[0].transpose(0, 1).flatten(1)
         return Rows(attended, queries.tokens)
