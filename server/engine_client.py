@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from engine.messages import Abort, FinishReason, Logprobs, Request, StepReport, ToEngine
 from server.metrics import Metrics
 
+_REST_PER_READER = 100e-6  # seconds; about twice what an event costs
+_READERS_WITHOUT_REST = 16
+
 
 @dataclass(slots=True)
 class TokenStream:
-    """All that the engine has sent for one request. `changed` is set on every addition."""
+    """All that the engine has sent for one request. `changed` is set soon after an addition."""
 
     request: Request
     changed: asyncio.Event
@@ -34,6 +37,8 @@ class EngineClient:
         self.send = send
         self._metrics = metrics
         self._streams: dict[int, TokenStream] = {}
+        self._unwoken: set[asyncio.Event] = set()  # of readers with new tokens
+        self._resting = False
         self.alive = True
 
     def submit(self, stream: TokenStream) -> None:
@@ -62,9 +67,12 @@ class EngineClient:
                     previous_at.append(stream.last_token_at)
                 else:
                     metrics.first_token.observe(now - stream.arrived_at)
+                    stream.changed.set()
                 stream.last_token_at = now
                 stream.tokens.append(token)
-                stream.changed.set()
+                self._unwoken.add(stream.changed)
+        if not self._resting:
+            self._wake_readers()
         for then, times in Counter(previous_at).items():
             metrics.inter_token.observe(now - then, times)
         for request_id, logprobs in report.logprobs.items():
@@ -85,6 +93,15 @@ class EngineClient:
         self.alive = False
         for request_id in list(self._streams):
             self._finish(request_id, "error")
+
+    def _wake_readers(self) -> None:
+        """Then rests, so that steps faster than events can be sent give larger events."""
+        self._resting = len(self._unwoken) > _READERS_WITHOUT_REST
+        if self._resting:
+            rest = len(self._unwoken) * _REST_PER_READER
+            asyncio.get_running_loop().call_later(rest, self._wake_readers)
+        while self._unwoken:
+            self._unwoken.pop().set()
 
     def _finish(self, request_id: int, reason: FinishReason) -> None:
         if stream := self._streams.pop(request_id, None):
