@@ -61,10 +61,14 @@ def load_decoder(checkpoint: Checkpoint, pack: Callable[[Projection], Weight]) -
         )
 
     layers = [load_layer(f"model.layers.{index}.") for index in range(checkpoint.spec.layers)]
-    embedding, norm = read("model.embed_tokens.weight"), read("model.norm.weight")
-    # A stored head that differs wins over the configuration's tie, as in transformers.
-    head = read("lm_head.weight") if "lm_head.weight" in checkpoint else embedding
-    packed_head = pack(Projection(Role.VOCABULARY, head, norm))
-    if head is embedding or torch.equal(head, embedding):
+    embedding, head = read("model.embed_tokens.weight"), read_head(checkpoint)
+    packed_head = pack(head)
+    if "lm_head.weight" not in checkpoint or torch.equal(head.matrix, embedding):
         return Decoder(packed_head, layers, packed_head)
     return Decoder(pack(Projection(Role.VOCABULARY, embedding)), layers, packed_head)
+
+
+def read_head(checkpoint: Checkpoint) -> Projection:
+    """A stored head that differs wins over the configuration's tie, as in transformers."""
+    name = "lm_head.weight" if "lm_head.weight" in checkpoint else "model.embed_tokens.weight"
+    return Projection(Role.VOCABULARY, checkpoint.read(name), checkpoint.read("model.norm.weight"))

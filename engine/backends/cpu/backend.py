@@ -56,7 +56,7 @@ class CpuBackend:
         self._recorder = Recorder(spec, rows + self.prefill_tokens, self._threads)
         weights = self._weights
         self._program = self._record(weights.served)
-        self._screened = self._record(weights.screened or weights.served)
+        self._screened = self._record(weights.screened)
         self._draft = self._record(weights.draft or weights.served)
         size = max(
             attention.scratch_bytes(self._model),
