@@ -58,16 +58,12 @@ class Trial:
 
         return _rate(lambda: [ask(turn) for turn in turns])
 
-    def edit(self) -> float:
-        """The rate of decoding alone, for 500 tokens of code with the original as `prediction`."""
+    def edit(self, text: str, task: str) -> float:
+        """The rate of decoding alone, for about 500 tokens with the original as `prediction`."""
         [tag] = self.writer.write(Workload(1, 1, 40, 1), self.seed)
-        code = inspect.getsource(colorsys.rgb_to_hls) + inspect.getsource(colorsys.rgb_to_hsv)
-        task = f"```python\n{code}```\nRename `maxc` to `top`. Reply with the whole code."
-        prediction = {"type": "content", "content": code}
-        ask = partial(
-            self.client.chat, Prompt(tag.system, task), 500, top_k=1, repetition_penalty=1.0
-        )
-        reply = ask(prediction=prediction)
+        prompt = Prompt(tag.system, f"```python\n{text}```\n{task} Reply with the whole code.")
+        fields = {"prediction": {"type": "content", "content": text}, "repetition_penalty": 1.0}
+        reply = self.client.chat(prompt, 500, top_k=1, **fields)
         return reply.usage.completion_tokens / (reply.arrivals[-1] - reply.arrivals[0])
 
     def gap_ms(self) -> float:
@@ -84,6 +80,7 @@ class Trial:
 
 
 _HEAD_START = 0.5  # seconds
+_CODE = inspect.getsource(colorsys.rgb_to_hls) + inspect.getsource(colorsys.rgb_to_hsv)
 
 CASES: dict[str, Callable[[Trial], float]] = {
     **{
@@ -98,7 +95,8 @@ CASES: dict[str, Callable[[Trial], float]] = {
     "n-8": partial(Trial.load, workload=Workload(1, 2, 200, 64), n=8),
     "ten-turns": Trial.conversation,
     "top-p": partial(Trial.load, workload=Workload(8, 8, 40, 48), top_k=0),
-    "edit": Trial.edit,
+    "edit-once": partial(Trial.edit, text=_CODE, task="Rename `rgb_to_hsv` to `to_hsv`."),
+    "edit-often": partial(Trial.edit, text=_CODE, task="Rename `maxc` to `top`."),
     "gap-ms": Trial.gap_ms,
 }
 
