@@ -11,8 +11,9 @@ import msgspec
 import pytest
 from transformers import AutoConfig
 
+from bench.standin import QWEN as QWEN_SHAPE
 from server.model_spec import model_spec
-from tests.support.checkpoints import QWEN_SHAPE, TINY
+from tests.support.checkpoints import TINY
 
 # What sm_86, sm_89 and sm_120 allow a program. The larger GPUs allow more.
 SHARED_BYTES = 99 * 1024

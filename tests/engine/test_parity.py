@@ -7,7 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.checkpoints import QWEN_SHAPE, smol_folder, write_checkpoint
+from bench.standin import QWEN as QWEN_SHAPE
+from tests.support.checkpoints import smol_folder, write_checkpoint
 from tests.support.driving import load_backend, logits_of
 
 SHAPES = {
